@@ -23,7 +23,7 @@ from bayes_sd.readers.sources import File, find_files
 from bayes_sd.runs import validation
 from bayes_sd.runs.cells import as_text, tidy
 from bayes_sd.runs.columns import TEXT_COLUMNS, TIME_COLUMNS
-from bayes_sd.runs.draft import Draft, Finding, first_of
+from bayes_sd.runs.review import Finding, Review, first_of
 
 type Source = str | os.PathLike[str] | pd.DataFrame
 
@@ -72,29 +72,35 @@ def read_runs(
         validation.raise_all(_by_cause(skipped) or ["there are no runs to read"])
     frame = tidy(pd.DataFrame([run.values for run in runs], dtype=object), "runs")
     from_tools = np.array([not owner.is_table for owner in owners])
-    draft = validation.examine(frame, [run.place for run in runs], catalogue, from_tools=from_tools)
+    review = validation.examine(frame, [run.place for run in runs], catalogue, from_tools=from_tools)
     hints = [hint for item in inputs for hint in item.hints]
     if complete:
-        draft.refuse_gaps_without_remedy()
-    keep = _usable(draft, owners, skipped, hints)
+        review.refuse_gaps_without_remedy()
+    keep = _usable(review, owners, skipped, hints)
 
-    copies = repeated_runs(draft, keep, [id(o) for o in owners], [o.contents.rank for o in owners], catalogue)
+    copies = repeated_runs(
+        review, keep, [id(o) for o in owners], [o.contents.rank for o in owners], catalogue
+    )
     keep[list(copies)] = False
     if copies:
         original = next(iter(copies.values()))
-        where = first_of([draft.places[row] for row in copies])
-        notes.append(f"{where}: the same run as {draft.places[original]}, counted once")
-    gaps = [_describe_gap(draft, gap, owners) for gap in _within(draft.gaps, keep)]
+        where = first_of([review.places[row] for row in copies])
+        notes.append(f"{where}: the same run as {review.places[original]}, counted once")
+    gaps = [_describe_gap(review, gap, owners) for gap in _within(review.gaps, keep)]
 
     _warn([f"skipped {message}" for message in _by_cause(skipped)])
     if complete and gaps:
         validation.raise_all(gaps + hints)
     _warn(
-        hints + notes + _flags(runs, keep) + [draft.describe(c) for c in _within(draft.cautions, keep)] + gaps
+        hints
+        + notes
+        + _flags(runs, keep)
+        + [review.describe(c) for c in _within(review.cautions, keep)]
+        + gaps
     )
     if complete:
-        draft.fill("gpus", 1)
-    table = validation.finished(draft, frame.infer_objects())[keep].reset_index(drop=True)
+        review.fill("gpus", 1)
+    table = validation.finished(review, frame.infer_objects())[keep].reset_index(drop=True)
     table = validation.without_duplicates(
         table, [run.place for run, kept in zip(runs, keep, strict=True) if kept]
     )
@@ -211,19 +217,19 @@ def _reports_near(file: File | None, servers: list[tuple[File, ServerReport]]) -
     return [report for source, report in servers if source.named]
 
 
-def _usable(draft: Draft, owners: list[_Input], skipped: list[str], hints: list[str]) -> np.ndarray:
+def _usable(review: Review, owners: list[_Input], skipped: list[str], hints: list[str]) -> np.ndarray:
     """Which runs to keep. A mistake in a table that the user named stops everything: it can be put right."""
     must_pass = np.array([owner.is_table and (owner.file is None or owner.file.named) for owner in owners])
-    if fatal := _within(draft.errors, must_pass):
-        validation.raise_all([draft.describe(error) for error in fatal] + hints)
-    for error in draft.errors:
+    if fatal := _within(review.errors, must_pass):
+        validation.raise_all([review.describe(error) for error in fatal] + hints)
+    for error in review.errors:
         by_file = defaultdict(list)
         for row in error.rows:
             by_file[id(owners[row])].append(row)
-        skipped += [draft.describe(error.only(np.array(rows))) for rows in by_file.values()]
-    if draft.refused.all():
-        validation.raise_all([draft.describe(error) for error in draft.errors] + hints)
-    return ~draft.refused
+        skipped += [review.describe(error.only(np.array(rows))) for rows in by_file.values()]
+    if review.refused.all():
+        validation.raise_all([review.describe(error) for error in review.errors] + hints)
+    return ~review.refused
 
 
 def _within(findings: list[Finding], rows: np.ndarray) -> list[Finding]:
@@ -232,12 +238,12 @@ def _within(findings: list[Finding], rows: np.ndarray) -> list[Finding]:
     ]
 
 
-def _describe_gap(draft: Draft, gap: Finding, owners: list[_Input]) -> str:
+def _describe_gap(review: Review, gap: Finding, owners: list[_Input]) -> str:
     owner = owners[gap.rows[0]]
-    message = draft.describe(gap)
+    message = review.describe(gap)
     if owner.is_table and owner is owners[gap.rows[-1]] and gap.covers(len(owner.contents.runs)):
-        source = draft.places[gap.rows[0]].rpartition(" row ")[0]
-        message = f"{source}: column {gap.column} is missing or empty: {draft.cause(gap)}"
+        source = review.places[gap.rows[0]].rpartition(" row ")[0]
+        message = f"{source}: column {gap.column} is missing or empty: {review.cause(gap)}"
     options = " or ".join(f"--set {setting}" for setting in gap.remedy)
     return f"{message}. Add {options}" if options else message
 

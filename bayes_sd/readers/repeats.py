@@ -4,7 +4,7 @@ import numpy as np
 
 from bayes_sd.catalogue import Catalogue
 from bayes_sd.readers.completing import agree
-from bayes_sd.runs.draft import Draft
+from bayes_sd.runs.review import Review
 
 _MEASURED = ("latency_s", "ttft_s", "tpot_s", "achieved_rps")
 _IDENTITY = ("model", "hardware", "gpus", "precision", "method", "k", "alpha", "input_tokens")
@@ -13,14 +13,14 @@ _TOLERANCE = 1e-5
 
 
 def repeated_runs(
-    draft: Draft, keep: np.ndarray, files: list[int], ranks: list[int], catalogue: Catalogue
+    review: Review, keep: np.ndarray, files: list[int], ranks: list[int], catalogue: Catalogue
 ) -> dict[int, int]:
     """Each row that repeats a run of another file, with the row that stays."""
     copies: dict[int, int] = {}
     if len(set(files)) < 2 or not any(ranks):
         return copies
-    measured = np.column_stack([draft[column] for column in _MEASURED])
-    rows = np.flatnonzero(keep & draft.has("latency_s") & (np.isfinite(measured).sum(axis=1) >= 3))
+    measured = np.column_stack([review[column] for column in _MEASURED])
+    rows = np.flatnonzero(keep & review.has("latency_s") & (np.isfinite(measured).sum(axis=1) >= 3))
     rows = rows[np.argsort(measured[rows, 0], kind="stable")]
     breaks = np.flatnonzero(np.diff(np.log(measured[rows, 0])) > _TOLERANCE) + 1
     for group in np.split(rows, breaks):
@@ -31,7 +31,7 @@ def repeated_runs(
                 if (
                     files[row] != files[other]
                     and not differs.any()
-                    and _compatible(draft, row, other, catalogue)
+                    and _compatible(review, row, other, catalogue)
                 ):
                     copies[row] = other
                     break
@@ -40,12 +40,12 @@ def repeated_runs(
     return dict(sorted(copies.items()))
 
 
-def _compatible(draft: Draft, row: int, other: int, catalogue: Catalogue) -> bool:
+def _compatible(review: Review, row: int, other: int, catalogue: Catalogue) -> bool:
     # GuideLLM's CSV rounds the rate to two decimals.
-    rates, caps = draft["rps"][[row, other]], draft["concurrency"][[row, other]]
+    rates, caps = review["rps"][[row, other]], review["concurrency"][[row, other]]
     if abs(rates[0] - rates[1]) > 0.0051 or (np.isnan(rates).all() and abs(caps[0] - caps[1]) > 0):
         return False
-    pairs = ((column, draft[column][row], draft[column][other]) for column in _IDENTITY)
+    pairs = ((column, review[column][row], review[column][other]) for column in _IDENTITY)
     return all(
         agree(column, one, two, catalogue)
         for column, one, two in pairs

@@ -7,7 +7,7 @@ import pandas as pd
 
 from bayes_sd.runs.cells import format_shares, parse_shares
 from bayes_sd.runs.columns import ACCEPTANCE_COLUMNS, ARRIVALS, NUMBER_COLUMNS, TIME_COLUMNS, WHOLE_COLUMNS
-from bayes_sd.runs.draft import Draft
+from bayes_sd.runs.review import Review
 
 MAX_K = 64
 _MAY_BE_ZERO = ("k", "alpha", "drafts", "output_tokens_sd", "latency_sd_s", "unfinished", "failed")
@@ -15,100 +15,102 @@ _MAY_BE_ZERO = ("k", "alpha", "drafts", "output_tokens_sd", "latency_sd_s", "unf
 _ROUNDING = 0.006
 
 
-def check_ranges(draft: Draft) -> None:
+def check_ranges(review: Review) -> None:
     # A benchmark's "inf" rate sends requests as fast as the cap allows, and an infinite cap is none.
-    draft.fill("arrivals", "closed", draft["rps"] == np.inf)
-    draft.clear("rps", (draft["rps"] == np.inf) & (draft["arrivals"] == "closed"))
-    draft.clear("concurrency", draft["concurrency"] == np.inf)
-    draft.fill("arrivals", "constant", draft["burstiness"] == np.inf)
-    draft.clear("burstiness", draft["burstiness"] == np.inf)
+    review.fill("arrivals", "closed", review["rps"] == np.inf)
+    review.clear("rps", (review["rps"] == np.inf) & (review["arrivals"] == "closed"))
+    review.clear("concurrency", review["concurrency"] == np.inf)
+    review.fill("arrivals", "constant", review["burstiness"] == np.inf)
+    review.clear("burstiness", review["burstiness"] == np.inf)
     # Spreadsheets fill these with 0 where they do not apply.
     for column in ("experts", "experts_per_token", "drafter_params_b"):
-        draft.clear(column, draft[column] == 0)
-    draft.clear("acceptance_length", (draft["acceptance_length"] == 0) & (draft["k"] == 0))
+        review.clear(column, review[column] == 0)
+    review.clear("acceptance_length", (review["acceptance_length"] == 0) & (review["k"] == 0))
 
     for column in NUMBER_COLUMNS:
-        values, shown = draft[column], f"{{{column}:g}}"
-        draft.refuse(values < 0, column, f"{shown} is negative")
-        draft.refuse(values > 1e15, column, f"{shown} is too large")
+        values, shown = review[column], f"{{{column}:g}}"
+        review.refuse(values < 0, column, f"{shown} is negative")
+        review.refuse(values > 1e15, column, f"{shown} is too large")
         if column not in _MAY_BE_ZERO:
             hint = "no request succeeded" if column == "requests" else "leave it blank if it is not known"
-            draft.refuse(values == 0, column, f"must be above 0; {hint}")
+            review.refuse(values == 0, column, f"must be above 0; {hint}")
         if column in WHOLE_COLUMNS:
-            draft.refuse(values > np.floor(values), column, f"{shown} is not a whole number")
-    draft.refuse(draft["k"] > MAX_K, "k", f"{{k:g}} is over the limit of {MAX_K} draft tokens")
-    draft.refuse(draft["output_tokens"] < 1, "output_tokens", "{output_tokens:g} is less than one token")
+            review.refuse(values > np.floor(values), column, f"{shown} is not a whole number")
+    review.refuse(review["k"] > MAX_K, "k", f"{{k:g}} is over the limit of {MAX_K} draft tokens")
+    review.refuse(review["output_tokens"] < 1, "output_tokens", "{output_tokens:g} is less than one token")
     for column in ("params_b", "active_params_b", "drafter_params_b"):
-        draft.refuse(draft[column] > 1e5, column, f"{{{column}:g}} is too large: the unit is billions")
+        review.refuse(review[column] > 1e5, column, f"{{{column}:g}} is too large: the unit is billions")
 
 
-def check_deployment(draft: Draft) -> None:
-    draft.require(~draft.has("model"), "model", "the model is not given", "model=NAME")
-    draft.require(~draft.has("hardware"), "hardware", "the hardware is not given", "hardware=H100")
+def check_deployment(review: Review) -> None:
+    review.require(~review.has("model"), "model", "the model is not given", "model=NAME")
+    review.require(~review.has("hardware"), "hardware", "the hardware is not given", "hardware=H100")
     for column in ("input_tokens", "output_tokens"):
-        draft.require(~draft.has(column), column, "the mean length is not given", f"{column}=N")
+        review.require(~review.has(column), column, "the mean length is not given", f"{column}=N")
     for part, whole in (("active_params_b", "params_b"), ("experts_per_token", "experts")):
-        draft.refuse(draft[part] > draft[whole], part, f"{{{part}:g}} is above {whole}, {{{whole}:g}}")
+        review.refuse(review[part] > review[whole], part, f"{{{part}:g}} is above {whole}, {{{whole}:g}}")
 
 
-def check_split_deployments(draft: Draft) -> None:
+def check_split_deployments(review: Review) -> None:
     """A blank that sets a baseline apart from its speculative runs spoils the comparison between them."""
-    stated = {column: draft.has(column) for column in ("precision", "engine")} | {"gpus": draft["gpus"] > 1}
+    stated = {column: review.has(column) for column in ("precision", "engine")} | {"gpus": review["gpus"] > 1}
     for column, differs in stated.items():
-        if differs.any() and not draft.has(column).all():
-            elsewhere = pd.Series(differs).groupby([draft["model"], draft["hardware"]]).transform("any")
+        if differs.any() and not review.has(column).all():
+            elsewhere = pd.Series(differs).groupby([review["model"], review["hardware"]]).transform("any")
             cause = "blank, but given for other runs of {model!r}, so they count as different deployments"
-            draft.caution(elsewhere.to_numpy() & ~draft.has(column), column, cause)
+            review.caution(elsewhere.to_numpy() & ~review.has(column), column, cause)
 
 
-def check_speculation(draft: Draft, *, cases: bool, imported: np.ndarray) -> None:
-    shares = _read_shares(draft)
-    k = draft["k"]
-    draft.fill("k", 0, draft["method"] == "none")
+def check_speculation(review: Review, *, cases: bool, imported: np.ndarray) -> None:
+    shares = _read_shares(review)
+    k = review["k"]
+    review.fill("k", 0, review["method"] == "none")
     if not cases:
-        draft.fill("k", shares["count"], draft.has("acceptance_by_position"))
-    signs = np.any([draft.has(column) for column in ("method", "k", "drafter", *ACCEPTANCE_COLUMNS)], axis=0)
+        review.fill("k", shares["count"], review.has("acceptance_by_position"))
+    signs = np.any([review.has(column) for column in ("method", "k", "drafter", *ACCEPTANCE_COLUMNS)], axis=0)
     # A typed row that says nothing of speculation had none. In an imported one, blank means not recorded.
-    draft.fill("k", 0, ~signs & (cases | ~imported))
+    review.fill("k", 0, ~signs & (cases | ~imported))
     off = k == 0
     if cases:
-        draft.fill("method", "none", off)
+        review.fill("method", "none", off)
         for column in ACCEPTANCE_COLUMNS:
-            draft.clear(column, off)
+            review.clear(column, off)
     else:
-        draft["method"][off] = "none"
+        review["method"][off] = "none"
     cause = "the number of draft tokens is not given"
-    draft.require(~draft.has("k"), "k", cause, "k=N", "k=0 (no speculation)")
+    review.require(~review.has("k"), "k", cause, "k=N", "k=0 (no speculation)")
     cause = "k is {k:g}, but the method (eagle3, draft_model, ngram, mtp, …) is not given"
-    draft.require((k > 0) & ~draft.has("method"), "method", cause, "method=NAME")
-    draft.refuse((k > 0) & (draft["method"] == "none"), "k", "{k:g} contradicts method none, which has k = 0")
+    review.require((k > 0) & ~review.has("method"), "method", cause, "method=NAME")
+    review.refuse(
+        (k > 0) & (review["method"] == "none"), "k", "{k:g} contradicts method none, which has k = 0"
+    )
 
-    alpha, length = draft["alpha"], draft["acceptance_length"]
+    alpha, length = review["alpha"], review["acceptance_length"]
     cause = "{alpha:g} is outside 0–1. Divide a percentage by 100; tokens per round go in acceptance_length"
-    draft.refuse(alpha > 1, "alpha", cause)
+    review.refuse(alpha > 1, "alpha", cause)
     cause = "{acceptance_length:g} is below 1; it is tokens per round, from 1 to k + 1, not a rate"
-    draft.refuse(length < 1, "acceptance_length", cause)
+    review.refuse(length < 1, "acceptance_length", cause)
     cause = "{acceptance_length:g} is above k + 1, with k = {k:g}; it is tokens per round, not a percentage"
-    draft.refuse(length > k + 1 + 1e-9, "acceptance_length", cause)
+    review.refuse(length > k + 1 + 1e-9, "acceptance_length", cause)
     if not cases:
         listed = shares["count"] > 0
         cause = "{acceptance_by_position!r} must have one share for each of the k = {k:g} positions"
-        draft.refuse(
+        review.refuse(
             listed & (shares["count"] != k) & (shares["sum"] + k > 0), "acceptance_by_position", cause
         )
         cause = "{acceptance_length:g} is not 1 + the sum of the shares {acceptance_by_position!r}"
-        draft.refuse(
+        review.refuse(
             listed & (abs(length - 1 - shares["sum"]) > 0.05 + _ROUNDING * k), "acceptance_length", cause
         )
-        draft.fill("acceptance_length", 1 + shares["sum"], listed)
+        review.fill("acceptance_length", 1 + shares["sum"], listed)
     for column in ("drafter", "drafter_params_b", *ACCEPTANCE_COLUMNS):
-        draft.clear(column, off & (draft["method"] == "none"))
+        review.clear(column, off & (review["method"] == "none"))
 
 
-def _read_shares(draft: Draft) -> dict[str, np.ndarray]:
+def _read_shares(review: Review) -> dict[str, np.ndarray]:
     """Put acceptance_by_position in one spelling, and return each row's count and sum of shares."""
     column = "acceptance_by_position"
-    codes, texts = pd.factorize(draft[column])
+    codes, texts = pd.factorize(review[column])
     count, total = np.zeros(len(texts)), np.zeros(len(texts))
     spelled = np.array(texts, dtype=object)
     causes = np.full(len(texts), "", dtype=object)
@@ -125,53 +127,53 @@ def _read_shares(draft: Draft) -> dict[str, np.ndarray]:
         else:
             spelled[index] = format_shares(shares)
             count[index], total[index] = len(shares), sum(map(float, spelled[index].split()))
-    draft[column][:] = spelled[codes]
+    review[column][:] = spelled[codes]
     for cause in sorted(set(causes) - {""}):
-        draft.refuse(causes[codes] == cause, column, f"{{{column}!r}} {cause}")
+        review.refuse(causes[codes] == cause, column, f"{{{column}!r}} {cause}")
     return {"count": count[codes], "sum": total[codes]}
 
 
-def check_load(draft: Draft, *, cases: bool) -> None:
-    rate, cap = draft.has("rps"), draft.has("concurrency")
-    draft.fill("arrivals", "closed", cap & ~rate)
+def check_load(review: Review, *, cases: bool) -> None:
+    rate, cap = review.has("rps"), review.has("concurrency")
+    review.fill("arrivals", "closed", cap & ~rate)
     if not cases:
         cause = "not given, so taken as poisson; write constant if the requests were evenly spaced"
-        draft.caution(rate & ~draft.has("arrivals"), "arrivals", cause)
-    draft.fill("arrivals", "poisson", rate | cases)
-    arrivals = draft["arrivals"]
+        review.caution(rate & ~review.has("arrivals"), "arrivals", cause)
+    review.fill("arrivals", "poisson", rate | cases)
+    arrivals = review["arrivals"]
     known = np.any([arrivals == name for name in ARRIVALS], axis=0)
-    draft.refuse(
-        draft.has("arrivals") & ~known, "arrivals", "{arrivals!r} is not closed, constant or poisson"
+    review.refuse(
+        review.has("arrivals") & ~known, "arrivals", "{arrivals!r} is not closed, constant or poisson"
     )
     closed = arrivals == "closed"
     cause = "a closed loop needs the number of requests in flight"
-    draft.require(closed & ~cap & (rate | (not cases)), "concurrency", cause, "concurrency=N")
+    review.require(closed & ~cap & (rate | (not cases)), "concurrency", cause, "concurrency=N")
     cause = "ignored, since a closed loop has no offered rate; a measured rate belongs in achieved_rps"
-    draft.caution(closed & rate & cap, "rps", cause)
-    draft.clear("rps", closed & cap)
+    review.caution(closed & rate & cap, "rps", cause)
+    review.clear("rps", closed & cap)
     if not cases:
-        draft.require(known & ~closed & ~rate, "rps", "{arrivals} arrivals need the offered rate", "rps=N")
+        review.require(known & ~closed & ~rate, "rps", "{arrivals} arrivals need the offered rate", "rps=N")
         cause = "the load is not given: an offered rate, or the concurrency of a closed loop"
-        draft.require(~draft.has("arrivals"), "rps", cause, "rps=N", "concurrency=N")
+        review.require(~review.has("arrivals"), "rps", cause, "rps=N", "concurrency=N")
 
 
-def check_results(draft: Draft) -> None:
-    measured = np.any([draft.has(column) for column in (*TIME_COLUMNS, "achieved_rps")], axis=0)
+def check_results(review: Review) -> None:
+    measured = np.any([review.has(column) for column in (*TIME_COLUMNS, "achieved_rps")], axis=0)
     cause = "the run has no result; give latency_s, ttft_s, tpot_s, a percentile of one, or achieved_rps"
-    draft.require(~measured, "latency_s", cause)
+    review.require(~measured, "latency_s", cause)
     for metric in ("latency", "ttft", "tpot"):
         for low, high in (("p50", "p95"), ("p95", "p99"), ("p50", "p99")):
             below, above = f"{metric}_{low}_s", f"{metric}_{high}_s"
             cause = f"{{{above}:g}} is below {below}, {{{below}:g}}; check the columns and their units"
-            draft.refuse(draft[above] < draft[below] * 0.99, above, cause)
-    latency, later_tokens = draft["latency_s"], draft["output_tokens"] - 1
+            review.refuse(review[above] < review[below] * 0.99, above, cause)
+    latency, later_tokens = review["latency_s"], review["output_tokens"] - 1
     cause = "{ttft_s:g} is above the whole latency, {latency_s:g}; for milliseconds, name the column ttft_ms"
-    draft.refuse(draft["ttft_s"] > latency * 1.5, "ttft_s", cause)
+    review.refuse(review["ttft_s"] > latency * 1.5, "ttft_s", cause)
     cause = (
         "{tpot_s:g} for each of {output_tokens:g} tokens is far above the whole latency, {latency_s:g}; "
         "for milliseconds, name the column tpot_ms"
     )
-    draft.refuse(draft["tpot_s"] * later_tokens > latency * 20, "tpot_s", cause)
+    review.refuse(review["tpot_s"] * later_tokens > latency * 20, "tpot_s", cause)
     cause = "{latency_s:g} seconds for {output_tokens:g} tokens; for milliseconds, name the column latency_ms"
-    slow = (latency > 3 * draft["output_tokens"]) & (latency > 100)
-    draft.caution(slow & ~(latency <= draft["duration_s"]), "latency_s", cause)
+    slow = (latency > 3 * review["output_tokens"]) & (latency > 100)
+    review.caution(slow & ~(latency <= review["duration_s"]), "latency_s", cause)

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from bayes_sd.catalogue import Catalogue, model_basename
-from bayes_sd.runs.draft import Draft
+from bayes_sd.runs.review import Review
 
 _SIZE = re.compile(r"(?<![a-z\d.])(a?)(\d+(?:\.\d+)?)([bm])(?![a-z\d])")
 # In 8x7B and 17B-16E the number is not the model's size.
@@ -27,54 +27,54 @@ def size_in_name(name: str) -> tuple[float, float] | None:
     return totals[0], next((size for active, size, _ in sizes if active), totals[0])
 
 
-def fill_sizes(draft: Draft, catalogue: Catalogue) -> None:
-    for name, rows in _groups(draft, "model"):
-        unsized = rows & ~draft.has("params_b")
+def fill_sizes(review: Review, catalogue: Catalogue) -> None:
+    for name, rows in _groups(review, "model"):
+        unsized = rows & ~review.has("params_b")
         if llm := catalogue.llm(name):
             cause = f"{{params_b:g}} is used, but the catalogue has {llm.params_b:g} for {{model!r}}"
-            draft.caution(rows & (abs(draft["params_b"] / llm.params_b - 1) > 0.25), "params_b", cause)
-            draft.fill("params_b", llm.params_b, rows)
+            review.caution(rows & (abs(review["params_b"] / llm.params_b - 1) > 0.25), "params_b", cause)
+            review.fill("params_b", llm.params_b, rows)
             if llm.experts:
                 for column in ("active_params_b", "experts", "experts_per_token"):
-                    draft.fill(column, getattr(llm, column), rows)
+                    review.fill(column, getattr(llm, column), rows)
         elif size := size_in_name(name):
-            draft.fill("params_b", size[0], rows)
+            review.fill("params_b", size[0], rows)
             if size[1] < size[0]:
-                draft.fill("active_params_b", size[1], rows)
-            draft.caution(
+                review.fill("active_params_b", size[1], rows)
+            review.caution(
                 unsized, "params_b", "{model!r} is not in the catalogue; took {params_b:g} from its name"
             )
         else:
             cause = "the size of {model!r} is unknown: it is not in the catalogue, and its name gives none"
-            draft.require(unsized, "params_b", cause, "params_b=BILLIONS", "model_config=PATH/config.json")
-    draft.clear("experts_per_token", draft["experts"] == 1)
-    draft.clear("experts", draft["experts"] == 1)
-    mixture = draft.has("experts") | draft.has("experts_per_token")
+            review.require(unsized, "params_b", cause, "params_b=BILLIONS", "model_config=PATH/config.json")
+    review.clear("experts_per_token", review["experts"] == 1)
+    review.clear("experts", review["experts"] == 1)
+    mixture = review.has("experts") | review.has("experts_per_token")
     for column in ("experts", "experts_per_token", "active_params_b"):
-        draft.require(mixture & ~draft.has(column), column, "a mixture of experts needs it", f"{column}=N")
-    draft.fill("active_params_b", draft["params_b"], ~mixture)
+        review.require(mixture & ~review.has(column), column, "a mixture of experts needs it", f"{column}=N")
+    review.fill("active_params_b", review["params_b"], ~mixture)
 
-    for name, rows in _groups(draft, "drafter"):
-        unsized = rows & ~draft.has("drafter_params_b")
+    for name, rows in _groups(review, "drafter"):
+        unsized = rows & ~review.has("drafter_params_b")
         # An EAGLE or MTP head is named after its target, whose size says nothing about its own.
-        whole_model = draft["method"] == "draft_model"
+        whole_model = review["method"] == "draft_model"
         if llm := catalogue.llm(name):
-            draft.fill(
+            review.fill(
                 "drafter_params_b",
                 llm.params_b,
-                rows & (whole_model | (llm.params_b < draft["params_b"] / 2)),
+                rows & (whole_model | (llm.params_b < review["params_b"] / 2)),
             )
         elif size := size_in_name(name):
-            draft.fill("drafter_params_b", size[0], rows & whole_model)
+            review.fill("drafter_params_b", size[0], rows & whole_model)
             cause = "{drafter!r} is not in the catalogue; took {drafter_params_b:g} from its name"
-            draft.caution(unsized & whole_model, "drafter_params_b", cause)
+            review.caution(unsized & whole_model, "drafter_params_b", cause)
 
-    for name, rows in _groups(draft, "hardware"):
+    for name, rows in _groups(review, "hardware"):
         if catalogue.gpu(name) is None and (similar := catalogue.similar_gpus(name)):
             cause = "{hardware!r} matches no one catalogue entry, so it counts as unknown hardware. Similar: "
-            draft.caution(rows, "hardware", cause + ", ".join(similar).replace("{", "(").replace("}", ")"))
+            review.caution(rows, "hardware", cause + ", ".join(similar).replace("{", "(").replace("}", ")"))
 
 
-def _groups(draft: Draft, column: str) -> list[tuple[str, np.ndarray]]:
-    codes, names = pd.factorize(draft[column])
+def _groups(review: Review, column: str) -> list[tuple[str, np.ndarray]]:
+    codes, names = pd.factorize(review[column])
     return [(name, codes == code) for code, name in enumerate(names) if name]

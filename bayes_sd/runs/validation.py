@@ -11,7 +11,7 @@ from bayes_sd.errors import BayesSDWarning, InputError
 from bayes_sd.runs import rules
 from bayes_sd.runs.cells import AMBIGUOUS, as_text, tidy
 from bayes_sd.runs.columns import COLUMNS, TEXT_COLUMNS, intended_column, snake_case
-from bayes_sd.runs.draft import Draft, first_of, literal
+from bayes_sd.runs.review import Review, first_of, literal
 from bayes_sd.runs.sizes import fill_sizes
 from bayes_sd.runs.text import encodable
 
@@ -43,19 +43,19 @@ def _validate(
     frame = prepared(frame, source)
     if frame.empty:
         raise InputError(f"{source}: there are no {'cases' if cases else 'runs'} in it")
-    draft = examine(frame, [f"{source} row {label}" for label in frame.index], catalogue, cases=cases)
-    messages = [draft.describe(error) for error in draft.errors]
-    for gap in draft.gaps:
+    review = examine(frame, [f"{source} row {label}" for label in frame.index], catalogue, cases=cases)
+    messages = [review.describe(error) for error in review.errors]
+    for gap in review.gaps:
         if gap.column in frame or not gap.covers(len(frame)):
-            messages.append(draft.describe(gap))
+            messages.append(review.describe(gap))
         else:
-            messages.append(f"{source}: no column {gap.column}: {draft.cause(gap)}")
+            messages.append(f"{source}: no column {gap.column}: {review.cause(gap)}")
     if messages:
         raise_all(messages + heading_hints(frame, source))
-    for message in [*heading_hints(frame, source), *map(draft.describe, draft.cautions)]:
+    for message in [*heading_hints(frame, source), *map(review.describe, review.cautions)]:
         warnings.warn(message, BayesSDWarning, stacklevel=3)
-    draft.fill("gpus", 1)
-    return finished(draft, frame), list(draft.places)
+    review.fill("gpus", 1)
+    return finished(review, frame), list(review.places)
 
 
 def source_name(frame: pd.DataFrame, default: str) -> str:
@@ -77,31 +77,31 @@ def examine(
     *,
     cases: bool = False,
     from_tools: np.ndarray | bool = False,
-) -> Draft:
-    """Apply every rule to a prepared frame. Nothing is raised: the draft lists what was found."""
-    draft = Draft({}, places)
+) -> Review:
+    """Apply every rule to a prepared frame. Nothing is raised: the review lists what was found."""
+    review = Review({}, places)
     for column in COLUMNS:
         if column not in frame:
-            draft.columns[column] = np.full(
+            review.columns[column] = np.full(
                 len(frame), *(("", object) if column in TEXT_COLUMNS else (np.nan,))
             )
         elif column in TEXT_COLUMNS:
-            draft.columns[column] = as_text(frame[column], column)
+            review.columns[column] = as_text(frame[column], column)
         else:
-            draft.columns[column] = _numbers(frame[column], column, draft)
+            review.columns[column] = _numbers(frame[column], column, review)
     with np.errstate(invalid="ignore", over="ignore"):
-        rules.check_ranges(draft)
-        rules.check_speculation(draft, cases=cases, imported=draft.has("source") | from_tools)
-        fill_sizes(draft, catalogue or load_catalogue())
-        rules.check_deployment(draft)
-        rules.check_load(draft, cases=cases)
+        rules.check_ranges(review)
+        rules.check_speculation(review, cases=cases, imported=review.has("source") | from_tools)
+        fill_sizes(review, catalogue or load_catalogue())
+        rules.check_deployment(review)
+        rules.check_load(review, cases=cases)
         if not cases:
-            rules.check_results(draft)
-            rules.check_split_deployments(draft)
-    return draft
+            rules.check_results(review)
+            rules.check_split_deployments(review)
+    return review
 
 
-def _numbers(values: pd.Series, column: str, draft: Draft) -> np.ndarray:
+def _numbers(values: pd.Series, column: str, review: Review) -> np.ndarray:
     if values.dtype == object:
         is_text = np.array([isinstance(cell, str) for cell in values], dtype=bool)
         if is_text.any():
@@ -111,8 +111,8 @@ def _numbers(values: pd.Series, column: str, draft: Draft) -> np.ndarray:
                     cause = (
                         f"could be {text.replace(',', '.')} or {text[:-4] + text[-3:]}; write one of those"
                     )
-                draft.refuse((values == text).to_numpy(), column, f"{literal(text)} {cause}")
-            draft.refuse(is_text, column, "is not a number")
+                review.refuse((values == text).to_numpy(), column, f"{literal(text)} {cause}")
+            review.refuse(is_text, column, "is not a number")
             values = values.mask(is_text)
     numbers: np.ndarray = values.to_numpy(dtype=float, na_value=np.nan, copy=True)
     return numbers
@@ -139,11 +139,11 @@ def raise_all(messages: list[str]) -> None:
     raise InputError("\n".join(messages[:_MESSAGES_SHOWN] + [f"… and {hidden:,} more"] * (hidden > 0)))
 
 
-def finished(draft: Draft, frame: pd.DataFrame) -> pd.DataFrame:
-    draft.fill("source", np.array([encodable(place) for place in draft.places], dtype=object))
+def finished(review: Review, frame: pd.DataFrame) -> pd.DataFrame:
+    review.fill("source", np.array([encodable(place) for place in review.places], dtype=object))
     known = {
         column: pd.array(values, dtype="str") if column in TEXT_COLUMNS else values
-        for column, values in draft.columns.items()
+        for column, values in review.columns.items()
     }
     return pd.DataFrame(
         known | {name: frame[name].reset_index(drop=True) for name in frame if name not in known}

@@ -25,7 +25,7 @@ class Finding:
 
 
 @dataclass
-class Draft:
+class Review:
     columns: dict[str, np.ndarray]
     places: Sequence[str]
     errors: list[Finding] = field(default_factory=list)
