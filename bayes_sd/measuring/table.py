@@ -13,6 +13,7 @@ from filelock import FileLock
 from bayes_sd.errors import BayesSDWarning, InputError
 from bayes_sd.measuring.server import Description
 from bayes_sd.readers import read_runs
+from bayes_sd.readers.model_config import SIZE_COLUMNS
 from bayes_sd.readers.settings import MODEL_CONFIG, Settings
 from bayes_sd.runs import RESULT_COLUMNS, read_table, write_table
 from bayes_sd.runs.columns import COLUMNS
@@ -26,7 +27,6 @@ _MEASURED = (
     *("input_tokens", "output_tokens", "output_tokens_sd", "arrivals", "rps", "concurrency", "burstiness"),
     *("acceptance_length", "acceptance_by_position", "drafts", SETUP_ID),
 )
-_SIZES = ("params_b", "active_params_b", "experts", "experts_per_token", "kv_bytes_per_token")
 
 
 def given_columns(values: Mapping[str, Any] | None) -> Row:
@@ -40,7 +40,7 @@ def given_columns(values: Mapping[str, Any] | None) -> Row:
     with warnings.catch_warnings(action="ignore", category=BayesSDWarning):
         checked = read_runs(any_run, set=values, complete=False).iloc[0]
     if given.pop(MODEL_CONFIG, None) is not None:
-        given = checked[list(_SIZES)].dropna().to_dict() | given
+        given = checked[list(SIZE_COLUMNS)].dropna().to_dict() | given
     return given
 
 

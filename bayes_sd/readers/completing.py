@@ -1,144 +1,78 @@
-"""Completing a file's runs from the user's settings, a config.json and the server's own reports."""
+"""Giving each input the settings and the server reports that apply to it."""
 
-import math
-import os
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
 from bayes_sd.catalogue import Catalogue
-from bayes_sd.errors import InputError
+from bayes_sd.readers import filling
+from bayes_sd.readers.inputs import Input, Table
+from bayes_sd.readers.model_config import SIZE_COLUMNS, read_model_config
 from bayes_sd.readers.records import Run, ServerReport
-from bayes_sd.readers.settings import MODEL_CONFIG
-from bayes_sd.runs.columns import ACCEPTANCE_COLUMNS, NUMBER_COLUMNS, canonical_value
-
-_SPECULATION = ("method", "drafter", "drafter_params_b", "k", *ACCEPTANCE_COLUMNS)
-
-
-def agree(column: str, one: Any, other: Any, catalogue: Catalogue) -> bool:
-    """Whether two values of a column mean the same."""
-    if column in NUMBER_COLUMNS:
-        try:
-            return math.isclose(float(one), float(other), rel_tol=1e-4)
-        except (TypeError, ValueError, OverflowError):
-            return False
-    one, other = (canonical_value(column, str(value).strip()) for value in (one, other))
-    if one != other and column in ("model", "drafter", "hardware"):
-        find = catalogue.gpu if column == "hardware" else catalogue.llm
-        return find(one) is not None and find(one) == find(other)
-    return bool(one == other)
+from bayes_sd.readers.settings import MODEL_CONFIG, Settings
+from bayes_sd.readers.sources import File
+from bayes_sd.runs.columns import ACCEPTANCE_COLUMNS, COLUMNS, NUMBER_COLUMNS
 
 
-def is_off(values: Mapping[str, Any]) -> bool:
-    """Whether the values say that there was no speculation."""
-    if "k" in values:
-        return str(values["k"]).strip() in ("0", "0.0")
-    return canonical_value("method", str(values.get("method", ""))) == "none"
+def complete_inputs(
+    inputs: list[Input], settings: Settings, catalogue: Catalogue, skipped: list[str], *, keep_reports: bool
+) -> list[str]:
+    """Give every run what its file does not say. Returns notes about settings that found no use."""
+    if keep_reports and not any(item.count for item in inputs):
+        # With no run to attach them to, `import` shows what the reports hold.
+        for contents in (item.contents for item in inputs):
+            contents.runs, contents.servers = [Run(str(r.path), r.values) for r in contents.servers], []
+    servers = [(item.file, report) for item in inputs if item.file for report in item.contents.servers]
+    unused = dict.fromkeys(report.path for _, report in servers)
+    read_config = cache(read_model_config)
+
+    def complete(run: Run, given: dict[str, Any], reports: list[ServerReport], *, typed: bool) -> None:
+        served_as = run.values.get("model")
+        filling.apply_settings(run, given, catalogue, typed=typed)
+        filling.infer_no_speculation(run)
+        for path in filling.add_server_reports(run, served_as, reports, catalogue) if reports else ():
+            unused.pop(path, None)
+        filling.estimate_acceptance(run)
+        filling.add_model_size(run, given.get(MODEL_CONFIG), catalogue, read_config)
+
+    for item in (item for item in inputs if item.count):
+        given = settings.for_file(item.file.path if item.file else None)
+        reports = _reports_near(item.file, servers)
+        for run in item.contents.runs:
+            complete(run, given, reports, typed=False)
+        if item.table:
+            columns = {"model", "method", "k", *SIZE_COLUMNS, *given}
+            if reports:
+                columns.update(ACCEPTANCE_COLUMNS, *(report.values for report in reports))
+            _complete_table(item.table, columns, partial(complete, given=given, reports=reports, typed=True))
+    skipped += [f"{path}: describes a server, and no run beside it has its model and k" for path in unused]
+    return settings.notes()
 
 
-def apply_settings(run: Run, settings: Mapping[str, Any], catalogue: Catalogue, *, typed: bool) -> None:
-    """Settings fill what the file leaves blank. Only a tool's name for the model is replaced.
-
-    That name is whatever the server was told to answer to: often an alias or a path.
-    """
-    run.add({name: value for name, value in run.defaults.items() if name not in settings} | run.values)
-    was_off = is_off(run.values)
-    for column, value in settings.items():
-        stated = run.values.get(column)
-        if column == MODEL_CONFIG or (was_off and column in _SPECULATION):
-            continue
-        if stated is None:
-            run.values[column] = value
-        elif column == "model" and not typed:
-            run.values[column] = value
-            if catalogue.llm(str(stated)) and not agree(column, stated, value, catalogue):
-                run.flags.append((column, f"the file says {stated!r}; replaced by {value!r} as asked"))
-        elif not agree(column, stated, value, catalogue):
-            run.flags.append(
-                (column, f"kept the file's own value, not {_shown(value)}: a setting only fills blanks")
-            )
+def _complete_table(table: Table, columns: set[str], complete: Callable[[Run], None]) -> None:
+    """`complete` reads only these columns, so rows that agree in them are completed once."""
+    read = table.frame[[name for name in table.frame if name in columns]].reset_index(drop=True)
+    # The user's own cells may be lists, which cannot be grouped by.
+    keys = [read[name] if name in COLUMNS else read[name].astype(str) for name in read]
+    groups = read.groupby(keys or np.zeros(len(read)), dropna=False, sort=False).ngroup().to_numpy()
+    firsts = read.iloc[np.unique(groups, return_index=True)[1]].astype(object)
+    runs = [Run(table.name, row) for row in firsts.where(firsts.notna(), None).to_dict("index").values()]
+    for run in runs:
+        complete(run)
+    filled = pd.DataFrame([run.values for run in runs], dtype=object)
+    for name, values in filled.items():
+        values = values.infer_objects() if name in NUMBER_COLUMNS else values
+        table.frame[name] = values.take(groups).set_axis(table.frame.index)
+    table.flags_by_row = [runs[group].flags for group in groups.tolist()]
 
 
-def _shown(value: Any) -> str:
-    return f"{value:g}" if isinstance(value, float) else str(value)
-
-
-def infer_no_speculation(run: Run) -> None:
-    """vLLM records no drafts without speculation, but also when /metrics is out of reach."""
-    if not run.single_tokens or "drafts" in run.values or is_off(run.values):
-        return
-    if "k" in run.values:
-        run.flags.append(("k", "is above 0, but no drafts were recorded and tokens came one at a time"))
-    else:
-        run.values["k"] = 0
-        run.flags.append(("k", "taken as 0, since no drafts were recorded and tokens came one at a time"))
-
-
-def add_model_size(
-    run: Run, config: Any, catalogue: Catalogue, read_config: Callable[[Path], dict[str, float]]
-) -> None:
-    """From the config that the user names, or that of a model served from a folder on this machine."""
-    model = str(run.values.get("model", ""))
-    is_unknown = model and "params_b" not in run.values and not catalogue.llm(model)
-    if config is not None:
-        run.values = read_config(Path(config)) | run.values
-    elif is_unknown and os.path.isfile(f"{model}/config.json"):  # noqa: PTH113 (Path's raises on a long name)
-        try:
-            run.values = read_config(Path(model)) | run.values
-        except InputError as error:
-            run.flags.append(("params_b", str(error)))
-
-
-def add_server_reports(
-    run: Run, served_as: Any, reports: list[ServerReport], catalogue: Catalogue
-) -> list[Path]:
-    """Fill blanks from the reports that fit the run, where they agree. Returns the files of those."""
-    known = run.values | ({"k": 0, "method": "none"} if is_off(run.values) else {})
-    fitting = [report for report in reports if _fits(report, known, served_as, catalogue)]
-    paths = list(dict.fromkeys(report.path for report in fitting))
-    taken = {}
-    for column in dict.fromkeys(column for report in fitting for column in report.values):
-        first, *others = (report.values[column] for report in fitting if column in report.values)
-        if column in ACCEPTANCE_COLUMNS or column in known:
-            continue
-        if all(agree(column, first, other, catalogue) for other in others):
-            taken[column] = first
-        elif column in ("model", "k", "method", "drafter"):
-            run.flags.append((column, "the logs and /metrics dumps beside it disagree, so none was used"))
-            return paths
-    counted = [report.values for report in fitting if "drafts" in report.values]
-    if counted and not any(column in known for column in ACCEPTANCE_COLUMNS):
-        fullest = max(counted, key=lambda values: values["drafts"])
-        # The count stays out: it is the whole server's, and would be counted again for each of its runs.
-        taken |= {column: fullest[column] for column in ("acceptance_length", "acceptance_by_position")}
-        if run.tokens_per_chunk and run.tokens_per_chunk < 0.7 * fullest["acceptance_length"]:
-            cause = (
-                "the server's average is far above this run's tokens per chunk; other traffic may be in it"
-            )
-            run.flags.append(("acceptance_length", cause))
-    if taken:
-        run.add(taken)
-        run.flags.append((", ".join(taken), f"taken from {' and '.join(map(str, paths))}"))
-    return paths
-
-
-def _fits(report: ServerReport, known: Mapping[str, Any], served_as: Any, catalogue: Catalogue) -> bool:
-    ours = [name for name in (known.get("model"), served_as) if name is not None]
-    theirs = [name for name in (report.values.get("model"), *report.served_as) if name is not None]
-    if ours and theirs and not any(agree("model", one, other, catalogue) for one in ours for other in theirs):
-        return False
-    shared = [column for column in ("k", "method") if column in known and column in report.values]
-    return all(agree(column, known[column], report.values[column], catalogue) for column in shared)
-
-
-def estimate_acceptance(run: Run) -> None:
-    """A chunk carries one round's tokens, so the client's count serves where the server's is missing."""
-    try:
-        k = float(run.values.get("k", 0))
-    except (TypeError, ValueError, OverflowError):
-        return
-    unknown = not any(column in run.values for column in ACCEPTANCE_COLUMNS)
-    # At one token a chunk, something between client and server may have split the chunks.
-    if unknown and run.tokens_per_chunk and 1.05 < run.tokens_per_chunk <= k + 1:
-        run.add({"acceptance_length": run.tokens_per_chunk})
-        run.flags.append(("acceptance_length", "estimated from the tokens in each streamed chunk"))
+def _reports_near(file: File | None, servers: list[tuple[File, ServerReport]]) -> list[ServerReport]:
+    """Those in the nearest folder at or above the file that has any; failing that, those the user named."""
+    if file is not None and servers:
+        for folder in file.path.absolute().parents:
+            if near := [report for _, report in servers if report.path.absolute().parent == folder]:
+                return near
+    return [report for source, report in servers if source.named]

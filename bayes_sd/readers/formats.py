@@ -28,7 +28,7 @@ def read_file(path: Path) -> Contents | pd.DataFrame:
     text = read_text(path)
     if _JSON_START.match(text):
         return _read_json(parse_json(text, path), path)
-    if re.search(r"^benchmarks:", text, re.MULTILINE):
+    if "\nbenchmarks:" in f"\n{text}":
         return _read_json([parse_yaml(text, path)], path)
     if servers.is_metrics(text):
         return servers.read_metrics(text, path)

@@ -8,18 +8,11 @@ from bayes_sd.readers.documents import parse_json
 from bayes_sd.readers.records import Record
 from bayes_sd.runs.text import read_text
 
+SIZE_COLUMNS = ("params_b", "active_params_b", "experts", "experts_per_token", "kv_bytes_per_token")
 # Their feed-forward blocks have two matrices; later models add a gate.
 _UNGATED = (
-    "opt",
-    "gpt2",
-    "gptj",
-    "gpt_neox",
-    "gpt_bigcode",
-    "bloom",
-    "falcon",
-    "phi",
-    "starcoder2",
-    "nemotron",
+    *("opt", "gpt2", "gptj", "gpt_neox", "gpt_bigcode"),
+    *("bloom", "falcon", "phi", "starcoder2", "nemotron"),
 )
 # Their configs leave out tie_word_embeddings because it is true by default.
 _TIED = ("gemma", "opt", "gpt2", "bloom", "cohere", "starcoder2", "gpt_bigcode", "falcon")

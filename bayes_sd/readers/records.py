@@ -11,14 +11,15 @@ from bayes_sd.runs.columns import TIME_COLUMNS
 from bayes_sd.runs.text import encodable
 
 PERCENTILES = (50, 95, 99)
+# A column and a cause to warn about. Runs with the same pair share one warning.
+Flag = tuple[str, str]
 
 
 @dataclass
 class Run:
     place: str
     values: dict[str, Any]
-    # (column, cause) pairs to warn about. Runs with the same pair share one warning.
-    flags: list[tuple[str, str]] = field(default_factory=list)
+    flags: list[Flag] = field(default_factory=list)
     # Values that give way to the user's settings.
     defaults: dict[str, Any] = field(default_factory=dict)
     # Whether a tool that would have recorded drafts saw one token a chunk.

@@ -19,7 +19,7 @@ _SHARES = re.compile(r"Per-position acceptance rate: ((?:\d\.\d+(?:, )?)+)")
 
 
 def is_metrics(text: str) -> bool:
-    return re.search(r"^vllm:\w+[{ ]", text, re.MULTILINE) is not None
+    return re.search(r"\nvllm:\w+[{ ]", f"\n{text}") is not None
 
 
 def is_log(text: str) -> bool:

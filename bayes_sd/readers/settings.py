@@ -12,6 +12,7 @@ from bayes_sd.catalogue import read_toml
 from bayes_sd.errors import InputError
 from bayes_sd.runs.cells import tidy
 from bayes_sd.runs.columns import NUMBER_COLUMNS, intended_column, known_column, snake_case
+from bayes_sd.runs.review import first_of
 from bayes_sd.runs.text import encodable
 
 MODEL_CONFIG = "model_config"
@@ -27,13 +28,13 @@ class Settings:
         if not isinstance(given or {}, Mapping):
             raise InputError('set takes a dict of columns and values, such as {"hardware": "H100"}')
         self._for_all = _checked(given or {}, "--set")
-        self.pattern = pattern
+        self._pattern_text = pattern
         self._pattern = None if pattern is None else _compile(pattern, "--pattern")
         self._entries: list[tuple[str, re.Pattern[str], dict[str, Any]]] = []
         self._used: set[str] = set()
         self._manifest = manifest
-        self.matched: list[Path] = []
-        self.unmatched: list[Path] = []
+        self._pattern_matched = False
+        self._unmatched: list[str] = []
         if manifest is not None:
             self._read_manifest(Path(manifest))
 
@@ -61,17 +62,25 @@ class Settings:
                 self._used.add(files)
                 values |= entry | match.groupdict()
         if self._pattern is not None:
-            match = self._pattern.search(full)
-            (self.matched if match else self.unmatched).append(path)
-            values |= match.groupdict() if match else {}
+            if match := self._pattern.search(full):
+                self._pattern_matched = True
+                values |= match.groupdict()
+            else:
+                self._unmatched.append(str(path))
         return values
 
-    def unused_entries(self) -> list[str]:
-        return [
+    def notes(self) -> list[str]:
+        """What found no use, once every file has been asked for. A pattern that found none is an error."""
+        notes = [
             f"{self._manifest}: files = {files!r} matches no file"
             for files, *_ in self._entries
             if files not in self._used
         ]
+        if self._unmatched:
+            notes.append(f"--pattern {self._pattern_text!r} does not match {first_of(self._unmatched)}")
+            if not self._pattern_matched:
+                raise InputError(notes[-1])
+        return notes
 
 
 def _column(name: Any, place: str) -> str:

@@ -11,25 +11,9 @@ from bayes_sd.errors import InputError
 
 MAX_FILES = 20_000
 # Kept beside results, and never a result: passed over in a folder without a word.
-_OTHER_SUFFIXES = frozenset(
-    [
-        ".md",
-        ".rst",
-        ".html",
-        ".pdf",
-        ".png",
-        ".jpg",
-        ".jpeg",
-        ".svg",
-        ".py",
-        ".pyc",
-        ".ipynb",
-        ".sh",
-        ".toml",
-        ".lock",
-        ".nc",
-        ".safetensors",
-    ]
+_OTHER_SUFFIXES = (
+    *(".md", ".rst", ".html", ".pdf", ".png", ".jpg", ".jpeg", ".svg"),
+    *(".py", ".pyc", ".ipynb", ".sh", ".toml", ".lock", ".nc", ".safetensors"),
 )
 
 

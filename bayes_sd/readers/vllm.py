@@ -21,7 +21,7 @@ from bayes_sd.readers.records import (
 )
 from bayes_sd.runs.cells import format_shares
 from bayes_sd.runs.columns import CASE_COLUMNS, snake_case
-from bayes_sd.runs.reading import Row
+from bayes_sd.runs.layout import Row
 
 # ITL is per chunk and TPOT per token. Uneven lengths alone part them by less than this; speculation, by more.
 _SINGLE_TOKEN_RATIO = 1.15

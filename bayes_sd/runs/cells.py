@@ -4,6 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -55,8 +56,8 @@ def tidy(frame: pd.DataFrame, source: str, *, every_column: bool = False) -> pd.
     known = [marks[name] for name in typed if name in NUMBER_COLUMNS]
     table_marks = set().union(*known) or set().union(*marks.values())
     for name, (codes, cells) in typed.items():
-        numbers = [_number(cell, marks[name] or table_marks, name, units[name]) for cell in cells]
-        all_numbers = all(isinstance(number, float) for number in numbers)
+        numbers = _numbers(cells, marks[name] or table_marks, name, units[name])
+        all_numbers = str not in set(map(type, numbers))
         if name in NUMBER_COLUMNS or (all_numbers and not any(map(_is_label, cells))):
             values = np.array([*numbers, math.nan], dtype=float if all_numbers else object)[codes]
             columns[name] = pd.Series(values, index=frame.index, dtype=values.dtype)
@@ -118,17 +119,21 @@ def _is_label(cell: float | str) -> bool:
 
 def _decimal_marks(cells: list[float | str]) -> set[str]:
     """The decimal marks that some cell proves to be in use."""
-    texts = [cell.rstrip("%mMsSeEcC ") for cell in cells if isinstance(cell, str)]
-    return {
-        mark
-        for mark, other in (".,", ",.")
-        if any(
-            mark in text
-            and _WITH_DECIMAL_MARK[mark].fullmatch(text)
-            and not _WITH_DECIMAL_MARK[other].fullmatch(text)
-            for text in texts
-        )
-    }
+    marks = set()
+    for mark, other in (".,", ",."):
+        texts = (cell.rstrip("%mMsSeEcC ") for cell in cells if isinstance(cell, str) and mark in cell)
+        this_way, other_way = _WITH_DECIMAL_MARK[mark].fullmatch, _WITH_DECIMAL_MARK[other].fullmatch
+        if any(this_way(text) and not other_way(text) for text in texts):
+            marks.add(mark)
+    return marks
+
+
+def _numbers(cells: list[float | str], marks: set[str], column: Any, per_unit: float) -> list[float | str]:
+    # Most columns hold nothing but plain numbers. Python would also read 1_000, which may be a label.
+    if "," not in marks and per_unit == 1 and "_" not in "".join(map(str, cells)):
+        with suppress(ValueError):
+            return [math.nan if cell == "" else float(cell) for cell in cells]
+    return [_number(cell, marks, column, per_unit) for cell in cells]
 
 
 def _number(cell: float | str, marks: set[str], column: Any, per_unit: float) -> float | str:
@@ -145,10 +150,8 @@ def _number(cell: float | str, marks: set[str], column: Any, per_unit: float) ->
 
 def _parse_number(text: str, marks: set[str], column: Any) -> float | None:
     if "," not in marks and "_" not in text:
-        try:
+        with suppress(ValueError):
             return float(text)
-        except ValueError:
-            pass
     if text.lower() in _BLANKS or (text.lower() == "none" and column in NUMBER_COLUMNS):
         return math.nan
     text = unicodedata.normalize("NFKC", text).removeprefix("'").replace("−", "-")

@@ -1,0 +1,79 @@
+"""Finding the table among a file's rows: below titles, and between notes and totals."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+from bayes_sd.errors import BayesSDWarning, InputError
+from bayes_sd.runs.columns import known_column, snake_case
+
+HEADER_WITHIN = 50
+_TOTALS = ("total", "totals", "grand total", "sum", "average", "avg", "mean")
+# Under these headings such a word may be the user's name for something.
+_LABELS = ("workload", "sweep")
+
+# A row's number in the file, and its cells.
+Row = tuple[int, list[Any]]
+
+
+def is_blank(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
+def count_filled(cells: list[Any]) -> int:
+    return sum(not is_blank(cell) for cell in cells)
+
+
+def find_header(rows: list[Row]) -> tuple[int, int]:
+    """How many of our columns the header names, and its position below any title rows."""
+    top = [cells for _, cells in rows[:HEADER_WITHIN]]
+    texts = {cell for cells in top for cell in cells if isinstance(cell, str) and 0 < len(cell) < 40}
+    meanings = {text: meaning for text in texts if (meaning := known_column(text))}
+    known = [len({meanings[cell] for cell in cells if cell in meanings}) for cells in top]
+    if max(known):
+        return max(known), known.index(max(known))
+    widths = [count_filled(cells) for cells in top]
+    usual = max(set(widths), key=lambda width: (widths.count(width), width))
+    return 0, next(position for position, width in enumerate(widths) if width >= usual)
+
+
+def header_and_body(rows: list[Row], path: Path, *, is_text: bool) -> tuple[list[Any], list[Row]]:
+    """In text, unlike a sheet, a row of the wrong length means that its cells are in the wrong columns."""
+    if not rows:
+        raise InputError(f"{path}: the file is empty")
+    position = find_header(rows)[1]
+    header = rows[position][1]
+    totals = () if snake_case(header[0]) in _LABELS else _TOTALS
+    is_wide = count_filled(header) > 4
+    body: list[Row] = []
+    for number, cells in rows[position + 1 :]:
+        if cells == header:  # Files joined end to end repeat it.
+            continue
+        first = str(cells[0]).strip().lower()
+        if first.startswith(("# ", "```")) or first.rstrip(":") in totals or (is_wide and _is_remark(cells)):
+            note = next(str(cell) for cell in cells if not is_blank(cell))
+            message = f"{path} row {number}: left out as a note or a total: {note[:60]!r}"
+            warnings.warn(message, BayesSDWarning, stacklevel=2)
+            continue
+        if is_text and len(cells) > len(header) and count_filled(cells[len(header) :]):
+            raise InputError(
+                f"{path} row {number}: {len(cells)} cells under {len(header)} headings; "
+                "put quotes round a value that holds a comma, and use a decimal point"
+            )
+        if is_text and number == rows[-1][0] and _is_cut_off(cells, header, body):
+            raise InputError(
+                f"{path} row {number}: {len(cells)} cells under {len(header)} headings; the file is cut off"
+            )
+        body.append((number, cells))
+    return header, body
+
+
+def _is_remark(cells: list[Any]) -> bool:
+    """Several words alone on their row: a run needs more than one cell."""
+    filled = (cell for cell in cells if not is_blank(cell))
+    return " " in str(next(filled)).strip() and next(filled, None) is None
+
+
+def _is_cut_off(cells: list[Any], header: list[Any], earlier: list[Row]) -> bool:
+    """A short last row, in a file that does not otherwise leave out trailing blanks."""
+    return bool(earlier) and len(cells) < min(len(header), *(len(row) for _, row in earlier))
