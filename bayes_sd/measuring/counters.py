@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from bayes_sd.readers.metrics import Metrics, acceptance_columns
+from bayes_sd.readers.metrics import Metrics, acceptance_columns, drafted_share
 
 _EVERY_ENGINE_HAS = "generation_tokens_total"
 _COMPLETED = "e2e_request_latency_seconds_count"
@@ -75,8 +75,7 @@ class Change:
         pairs = zip(self.before.accepted_by_position, self.after.accepted_by_position, strict=True)
         accepted = [after - before for before, after in pairs]
         columns = acceptance_columns(drafts, accepted)
-        # Every token after a request's first is either an accepted draft or the one that ends a step.
-        steps = self.of(_EVERY_ENGINE_HAS) - self.started - sum(accepted)
-        if accepted and steps > 0:
-            columns["drafted_share"] = min(drafts / steps, 1.0)
+        share = drafted_share(drafts, sum(accepted), self.of(_EVERY_ENGINE_HAS), self.started)
+        if accepted and share is not None:
+            columns["drafted_share"] = share
         return columns

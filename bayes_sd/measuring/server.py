@@ -63,16 +63,14 @@ class Server:
         return metrics
 
     def describe(self, metrics: Metrics) -> Description:
-        engines = by_engine(metrics)
-        engine = next(iter(engines.values()))
         listed = self._json("/v1/models").get("data")
         model = Record(listed[0] if isinstance(listed, list) and listed else {}, "/v1/models")
         version = self._json("/version").text("version")
-        k = len(engine.accepted_by_position)
+        k = len(metrics.accepted_by_position)
         columns = {
             "model": model.text("root", "id") or next(iter(metrics.models), None),
             "engine": f"vllm {version.partition('+')[0]}" if version else None,
-            "kv_cache_tokens": engine.kv_cache_tokens,
+            "kv_cache_tokens": metrics.kv_cache_tokens,
             "k": k,
             "method": None if k else "none",
         }
@@ -81,7 +79,7 @@ class Server:
         moment = datetime.now(UTC) if started is None else datetime.fromtimestamp(started, UTC)
         return Description(
             columns={name: value for name, value in columns.items() if value is not None},
-            engines=len(engines),
+            engines=metrics.engines,
             served_name=model.text("id"),
             sweep=f"start-{moment:%Y%m%d-%H%M%S.%f}"[:-3],
             first_scrape=metrics,

@@ -27,6 +27,7 @@ from bayes_sd.measuring.table import (
     shared_columns,
 )
 from bayes_sd.measuring.workload import choose_workload
+from bayes_sd.readers.metrics import LOW_DRAFTED_SHARE
 from bayes_sd.readers.records import Record
 from bayes_sd.readers.vllm import read_result
 
@@ -102,7 +103,7 @@ def measure(
         if resume:
             sweep.resume()
         try:
-            for load in chosen or _automatic_loads(sweep.done, max_concurrency, loads, reporter):
+            for load in chosen or _automatic_loads(sweep.done, int(max_concurrency), int(loads), reporter):
                 if load not in sweep.done:
                     sweep.measure(load)
         except InputError as error:
@@ -230,7 +231,7 @@ def _disturbances(change: Change, requests: int, what: str, k: int) -> list[str]
             "much of the prompts came from the prefix cache, which shortens TTFT. If production does not "
             "repeat prompts so, give more of them, or serve with --no-enable-prefix-caching"
         )
-    if k and change.acceptance.get("drafted_share", 1) < 0.8:
+    if k and change.acceptance.get("drafted_share", 1) < LOW_DRAFTED_SHARE:
         found.append(
             "many steps had no draft (n-gram misses, or k = 0 at that batch), so acceptance_length "
             "overstates tokens per step; drafted_share holds the share that had one"

@@ -43,6 +43,7 @@ def complete_inputs(
         reports = _reports_near(item.file, servers)
         for run in item.contents.runs:
             complete(run, given, reports, typed=False)
+            filling.divide_among_engines(run)
         if item.table:
             columns = {"model", "method", "k", *SIZE_COLUMNS, *given}
             if reports:

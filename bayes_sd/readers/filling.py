@@ -8,7 +8,7 @@ from typing import Any
 
 from bayes_sd.catalogue import Catalogue
 from bayes_sd.errors import InputError
-from bayes_sd.readers.records import Run, ServerReport
+from bayes_sd.readers.records import ENGINES, Run, ServerReport
 from bayes_sd.readers.settings import MODEL_CONFIG
 from bayes_sd.runs.columns import ACCEPTANCE_COLUMNS, NUMBER_COLUMNS, canonical_value
 
@@ -17,7 +17,7 @@ _SPECULATION = ("method", "drafter", "drafter_params_b", "k", *ACCEPTANCE_COLUMN
 
 def agree(column: str, one: Any, other: Any, catalogue: Catalogue) -> bool:
     """Whether two values of a column mean the same."""
-    if column in NUMBER_COLUMNS:
+    if column in NUMBER_COLUMNS or column == ENGINES:
         try:
             return math.isclose(float(one), float(other), rel_tol=1e-4)
         except (TypeError, ValueError, OverflowError):
@@ -103,7 +103,7 @@ def add_server_reports(
             continue
         if all(agree(column, first, other, catalogue) for other in others):
             taken[column] = first
-        elif column in ("model", "k", "method", "drafter"):
+        elif column in ("model", "k", "method", "drafter", ENGINES):
             run.flags.append((column, "the logs and /metrics dumps beside it disagree, so none was used"))
             return paths
     counted = [report.values for report in fitting if "drafts" in report.values]
@@ -133,12 +133,31 @@ def _fits(report: ServerReport, known: Mapping[str, Any], served_as: Any, catalo
 
 def estimate_acceptance(run: Run) -> None:
     """A chunk carries one round's tokens, so the client's count serves where the server's is missing."""
-    try:
-        k = float(run.values.get("k", 0))
-    except (TypeError, ValueError, OverflowError):
-        return
+    k = _number(run, "k")
     unknown = not any(column in run.values for column in ACCEPTANCE_COLUMNS)
     # At one token a chunk, something between client and server may have split the chunks.
     if unknown and run.tokens_per_chunk and 1.05 < run.tokens_per_chunk <= k + 1:
         run.add({"acceptance_length": run.tokens_per_chunk})
         run.flags.append(("acceptance_length", "estimated from the tokens in each streamed chunk"))
+
+
+def divide_among_engines(run: Run) -> None:
+    """A run describes one engine, with its own batch and KV cache, but a tool counts the whole server."""
+    engines, cap = _number(run, ENGINES), _number(run, "concurrency")
+    if not 1 < engines < math.inf:
+        return
+    share = 1 / engines
+    if 0 < cap < math.inf:
+        run.values["concurrency"] = max(1, round(cap / engines))
+        if run.values.get("arrivals") == "closed":  # Little's law must still hold after the rounding.
+            share = run.values["concurrency"] / cap
+    run.add({name: rate * share for name in ("rps", "achieved_rps") if (rate := _number(run, name)) > 0})
+    run.flags.append((ENGINES, f"the load and achieved_rps are now those of one of the {engines:g} engines"))
+
+
+def _number(run: Run, column: str) -> float:
+    """NaN for a blank, and for text, which validation reports later."""
+    try:
+        return float(run.values[column])
+    except (KeyError, TypeError, ValueError, OverflowError):
+        return math.nan

@@ -12,6 +12,9 @@ from bayes_sd.errors import InputError
 from bayes_sd.runs.cells import format_shares
 
 _PREFIX = "vllm:"
+_OF_EVERY_ENGINE = ("generation_tokens_total", "cache_config_info")
+# Below this share of steps with a draft, vLLM's acceptance length overstates tokens per step.
+LOW_DRAFTED_SHARE = 0.8
 
 
 @dataclass(frozen=True)
@@ -42,14 +45,20 @@ class Metrics:
         return [counts.get(str(position), 0.0) for position in range(len(counts))]
 
     @property
+    def engines(self) -> int:
+        """How many data-parallel engines the server has."""
+        return max(1, *(len(self.by_label(name, "engine")) for name in _OF_EVERY_ENGINE))
+
+    @property
     def kv_cache_tokens(self) -> float | None:
-        """The KV cache's size, summed over engines."""
-        sizes = []
-        for sample in self.samples.get("cache_config_info", ()):
-            counts = {name: float(text) for name, text in sample.labels.items() if text.isdecimal()}
-            blocks = counts.get("num_gpu_blocks", 0) * counts.get("block_size", 0)
-            sizes.append(counts.get("kv_cache_size_tokens", blocks))
-        return sum(sizes) or None
+        """The size of one engine's KV cache."""
+        if "cache_config_info" not in self.samples:
+            return None
+        labels = self.samples["cache_config_info"][0].labels
+        counts = {name: float(text) for name, text in labels.items() if text.isdecimal()}
+        # Under each engine's label, vLLM states that engine's tokens but the blocks of all engines together.
+        blocks = counts.get("num_gpu_blocks", 0) // self.engines
+        return counts.get("kv_cache_size_tokens", blocks * counts.get("block_size", 0)) or None
 
 
 def parse_metrics(text: str, source: str = "/metrics") -> Metrics:
@@ -75,3 +84,10 @@ def acceptance_columns(drafts: float, accepted_by_position: list[float]) -> dict
         "acceptance_length": 1 + sum(accepted_by_position) / drafts,
         "acceptance_by_position": format_shares(count / drafts for count in accepted_by_position),
     }
+
+
+def drafted_share(drafts: float, accepted: float, output_tokens: float, requests: float) -> float | None:
+    """The share of decoding steps that had a draft."""
+    # Every token after a request's first is either an accepted draft or the one that ends a step.
+    steps = output_tokens - requests - accepted
+    return min(drafts / steps, 1.0) if steps > 0 else None

@@ -11,6 +11,8 @@ from bayes_sd.runs.columns import TIME_COLUMNS
 from bayes_sd.runs.text import encodable
 
 PERCENTILES = (50, 95, 99)
+# An extra column: how many engines shared the load that a tool sent.
+ENGINES = "data_parallel_size"
 # A column and a cause to warn about. Runs with the same pair share one warning.
 Flag = tuple[str, str]
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from bayes_sd.errors import InputError
 from bayes_sd.readers.metrics import acceptance_columns, parse_metrics
-from bayes_sd.readers.records import Contents, ServerReport
-from bayes_sd.readers.vllm import server_arguments
+from bayes_sd.readers.records import ENGINES, Contents, ServerReport
+from bayes_sd.readers.server_arguments import server_arguments
 
 _ARGUMENTS = "non-default args:"
 _ACCEPTANCE = "SpecDecoding metrics:"
@@ -40,6 +40,7 @@ def read_metrics(text: str, path: Path) -> Contents:
     values: dict[str, Any] = {
         "model": next(iter(metrics.models), None),
         "kv_cache_tokens": metrics.kv_cache_tokens,
+        ENGINES: metrics.engines if metrics.engines > 1 else None,
     }
     if accepted:
         values |= {"k": len(accepted)} | acceptance_columns(

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from bayes_sd.readers.records import Record, Run, burst_or_load, counted
+from bayes_sd.readers.records import ENGINES, Record, Run, burst_or_load, counted
 from bayes_sd.readers.vllm import flat_times, lengths_and_rate
 
 _METHODS = {"nextn": "mtp", "standalone": "draft_model"}
@@ -47,6 +47,9 @@ def _server(info: Record) -> dict[str, Any]:
         "max_num_seqs": info.number("max_running_requests"),
         "kv_cache_tokens": info.number("max_total_num_tokens"),
     }
+    # With data-parallel attention, the ranks share one copy of the model on tp_size GPUs.
+    if (info.number("dp_size") or 1) > 1 and not info.get("enable_dp_attention"):
+        values[ENGINES] = info.number("dp_size")
     if not algorithm:
         return values | ({"k": 0} if "speculative_algorithm" in info.data else {})
     # For a tree of drafts, k is its depth. The verified tokens include the one that the target always adds.

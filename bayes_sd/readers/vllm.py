@@ -1,7 +1,6 @@
 """Results of `vllm bench serve`, alone or as records of `vllm bench sweep serve`."""
 
 import ast
-import json
 import math
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from bayes_sd.readers.metrics import LOW_DRAFTED_SHARE, drafted_share
 from bayes_sd.readers.records import (
     PERCENTILES,
     Contents,
@@ -19,6 +19,7 @@ from bayes_sd.readers.records import (
     read_each,
     time_columns,
 )
+from bayes_sd.readers.server_arguments import server_arguments
 from bayes_sd.runs.cells import format_shares
 from bayes_sd.runs.columns import CASE_COLUMNS, snake_case
 from bayes_sd.runs.layout import Row
@@ -91,7 +92,6 @@ def name_sweep(contents: Contents, path: Path) -> None:
 
 def flat_times(record: Record, metric: str, name: str) -> dict[str, float | None]:
     """Times under keys such as mean_ttft_ms, which SGLang shares."""
-
     keys = {statistic: f"{statistic}_{name}_ms" for statistic in ("mean", "std", "p95", "p99")}
     median = f"median_{name}_ms" if record.get(f"median_{name}_ms") is not None else f"p50_{name}_ms"
     return time_columns(metric, record, keys | {"p50": median}, 1000)
@@ -157,11 +157,10 @@ def _acceptance(record: Record, run: Run, completed: float) -> dict[str, Any]:
         "acceptance_length": record.number("spec_decode_acceptance_length"),
         "acceptance_by_position": format_shares(shares) or None,
     }
-    # Every token after a request's first is either an accepted draft or the one that ends a step.
     accepted, output = record.number("spec_decode_accepted_tokens"), record.number("total_output_tokens")
-    if accepted is not None and output is not None and (steps := output - completed - accepted) > 0:
-        values["drafted_share"] = min(drafts / steps, 1.0)
-        if drafts / steps < 0.8:
+    if accepted is not None and output is not None:
+        values["drafted_share"] = share = drafted_share(drafts, accepted, output, completed)
+        if share is not None and share < LOW_DRAFTED_SHARE:
             cause = "overstates tokens per step, since many steps had no draft (see drafted_share)"
             run.flags.append(("acceptance_length", cause))
     return values
@@ -175,28 +174,3 @@ def _stated(record: Record) -> dict[str, Any]:
         if column in _STATABLE and isinstance(value, str | int | float):
             values[column] = value
     return values
-
-
-def server_arguments(arguments: dict[Any, Any]) -> dict[str, Any]:
-    """Columns from `vllm serve` arguments, whose names may be dashed, dotted or nested."""
-    flat = {snake_case(key): value for key, value in arguments.items()}
-    config = flat.get("speculative_config")
-    if isinstance(config, str):
-        with suppress(ValueError, RecursionError):
-            config = json.loads(config)
-    if isinstance(config, dict):
-        flat |= {f"speculative_config_{snake_case(key)}": value for key, value in config.items()}
-    given = Record({key: value for key, value in flat.items() if isinstance(value, str | int | float)}, "")
-    quantization = given.text("quantization")
-    values = {
-        "gpus": given.get("tensor_parallel_size", "tp"),
-        "max_num_seqs": given.get("max_num_seqs"),
-        # A quantised checkpoint runs under any dtype, so the dtype is not the precision of the weights.
-        "precision": quantization if quantization == "fp8" else None,
-        "method": given.text("speculative_config_method", "spec_method"),
-        "drafter": given.text("speculative_config_model", "spec_model"),
-        "k": given.get("speculative_config_num_speculative_tokens", "spec_tokens"),
-    }
-    if "speculative_config" in flat and config is None and values["k"] is None:
-        values["k"] = 0
-    return {name: value for name, value in values.items() if value is not None}

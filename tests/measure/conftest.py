@@ -70,9 +70,9 @@ class Simulated:
             for position in range(self.k):
                 name = f'spec_decode_num_accepted_tokens_per_pos_total{{{labels},position="{position}"}}'
                 lines.append(f"vllm:{name} {0 if position else counts['accepted']}")
-            lines.append(
-                f'vllm:cache_config_info{{engine="{engine}",block_size="16",num_gpu_blocks="500"}} 1'
-            )
+            # vLLM states the blocks of all engines under each one's label.
+            cache = f'block_size="16",num_gpu_blocks="{500 * len(self.engines)}"'
+            lines.append(f'vllm:cache_config_info{{engine="{engine}",{cache}}} 1')
         return "\n".join(lines) + "\n"
 
     def get(self, route, authorization):

@@ -154,3 +154,9 @@ def test_every_public_sample_gives_its_listed_values(read, shared):
 def test_a_sample_folder_counts_each_run_once(read, shared, folder, runs, skipped):
     table = read(shared / "samples" / folder)
     assert (len(table), len(table.attrs["skipped"])) == (runs, skipped)
+
+
+@pytest.mark.parametrize(("shared", "concurrency"), [(False, 4), (True, 8)])
+def test_sglang_load_is_divided_among_copies_of_the_model(read, save, shared, concurrency):
+    info = SGLANG["server_info"] | {"dp_size": 2, "enable_dp_attention": shared}
+    assert read(save("a.jsonl", SGLANG | {"server_info": info}))["concurrency"].tolist() == [concurrency]

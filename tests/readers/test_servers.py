@@ -57,3 +57,46 @@ def test_reports_that_disagree_are_not_used(read, save, samples, tmp_path):
 def test_a_report_alone_cannot_be_fitted(read, samples):
     with pytest.raises(InputError, match=r"metrics_ngram\.txt: describes a server"):
         read(samples / "metrics_ngram.txt", complete=True)
+
+
+def two_engines(cache='num_gpu_blocks="1000"'):
+    return "".join(f'vllm:cache_config_info{{engine="{e}",block_size="16",{cache}}} 1\n' for e in (0, 1))
+
+
+@pytest.mark.parametrize(
+    "cache", ['num_gpu_blocks="1000"', 'num_gpu_blocks="1100",kv_cache_size_tokens="8000"']
+)
+def test_the_kv_cache_is_one_engines(read, save, cache):
+    assert read(save("metrics.txt", two_engines(cache)))["kv_cache_tokens"].tolist() == [8000]
+
+
+@pytest.mark.parametrize(
+    "report", [two_engines(), "non-default args: {'data_parallel_size': 2, 'spec_tokens': 3}"]
+)
+@pytest.mark.parametrize(
+    ("rate", "cap", "expected"),
+    [("inf", 8, [0, 4, 3]), ("inf", 1, [0, 1, 6]), ("inf", 3, [0, 2, 4]), (7, None, [3.5, 0, 3])],
+)
+def test_a_run_against_several_engines_describes_one(
+    read, save, result, tmp_path, report, rate, cap, expected
+):
+    save("server.txt", report)
+    save("run.json", result | {"request_rate": rate, "max_concurrency": cap, "request_throughput": 6})
+    runs = read(tmp_path)
+    assert runs[["rps", "concurrency", "achieved_rps"]].fillna(0).to_numpy().tolist() == [expected]
+    assert "those of one of the 2 engines" in runs.attrs["warnings"]
+    assert read(runs)["achieved_rps"].tolist() == expected[2:]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "gpus", "concurrency"),
+    [
+        ({"tensor_parallel_size": 2, "pipeline-parallel-size": "2"}, 4, 4),
+        ({"pipeline_parallel_size": 2}, 2, 4),
+        ({"tensor_parallel_size": 2, "data_parallel_size": 4}, 2, 1),
+        ({"tensor_parallel_size": 2, "data_parallel_size": 4, "data_parallel_rank": 0}, 2, 4),
+    ],
+)
+def test_gpus_are_those_of_one_copy_of_the_model(read, save, result, arguments, gpus, concurrency):
+    run = read(save("run.json", result | arguments)).iloc[0]
+    assert (run["gpus"], run["concurrency"]) == (gpus, concurrency)
