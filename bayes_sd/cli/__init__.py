@@ -1,5 +1,6 @@
 """The `bayes-sd` command. Command modules import their heavy parts inside the command, to keep help fast."""
 
+import atexit
 import gc
 import warnings
 from importlib import import_module
@@ -40,8 +41,9 @@ class _Commands(click.Group):
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
-        # By default the collector walks all of pandas again and again while it is being imported.
+        # By default the collector walks all of pandas again and again during imports, and at exit.
         gc.set_threshold(200_000)
+        atexit.register(gc.freeze)
         with warnings.catch_warnings():
             warnings.simplefilter("default", BayesSDWarning)
             warnings.showwarning = lambda message, *_, **__: click.echo(f"warning: {message}", err=True)

@@ -47,7 +47,7 @@ def break_even_alpha(judge: Judge, setup: Setup, replicas: int) -> np.ndarray:
         gain = np.log(off.curve.at(off.batch[0])[0] / on.at(off.batch[0])[0])
         if not load.closed:
             # It has to keep up as well, and where speculation off cannot, to get more through.
-            needed = np.minimum(load.amounts[0], capacity(off.curve, load.client_cap))
+            needed = np.minimum(load.amounts[0], off.capacity)
             room = np.log(np.maximum(capacity(on, load.client_cap), 1e-12) / np.maximum(needed, 1e-12))
             gain = np.where(off.overloaded[0], room, np.minimum(gain, room))
         gains.append(gain)

@@ -11,7 +11,7 @@ from bayes_sd.decisions.slo import SLO, meets
 from bayes_sd.errors import InputError
 from bayes_sd.model.setups import Setup
 from bayes_sd.posterior import Posterior
-from bayes_sd.prediction.curves import Curve
+from bayes_sd.prediction.curves import Curve, joined
 from bayes_sd.prediction.draws import DEFAULT_COUNT
 from bayes_sd.prediction.outcome import Load, Outcome, Predictor, capacity
 
@@ -52,6 +52,11 @@ class Judge:
     def promised(self, setup: Setup, replicas: Sequence[int] | np.ndarray) -> Outcome:
         """A new server start and run, at the hard end of every range. SLOs are promised on this."""
         return self.predictor.outcome(setup, self.load(replicas))
+
+    def promised_together(self, setups: Sequence[Setup], replicas: Sequence[int]) -> Outcome:
+        """`promised` for setups of one deployment, with their draws end to end."""
+        curve = joined([self.predictor.curve(setup) for setup in setups])
+        return Outcome(self.predictor, curve, self.load(replicas))
 
     def believed(self, setup: Setup, replicas: Sequence[int] | np.ndarray) -> Outcome:
         """Without run-to-run noise, which no choice controls, and evenly across every range."""

@@ -11,7 +11,6 @@ from bayes_sd.decisions.sizing import MAX_REPLICAS
 from bayes_sd.decisions.slo import meets, strain
 from bayes_sd.model.setups import Setup
 from bayes_sd.prediction.bands import quantiles
-from bayes_sd.prediction.outcome import capacity
 
 _MOST_SETUPS, _MOST_OPTIONS = 24, 96
 _NEED_LEVELS = [0.02, 0.15, 0.35, 0.55, 0.75, 0.9, 0.97]
@@ -57,7 +56,5 @@ def stakes_of(judge: Judge, setups: list[Setup], options: pd.DataFrame, goal: Go
             pressure[rows] = strain(promised, judge.slos)
         else:
             # The promise is only to keep up.
-            pressure[rows] = promised.load.amounts[:, None] / capacity(
-                promised.curve, judge.demand.client_cap
-            )
+            pressure[rows] = promised.load.amounts[:, None] / promised.capacity
     return Stakes(options.cost.to_numpy(), times, pressure, met.astype(bool), goal.confidence, goal.risk)

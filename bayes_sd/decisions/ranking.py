@@ -1,8 +1,9 @@
 """Candidates scored draw by draw, and put in order."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import batched, groupby
 
 import numpy as np
 import pandas as pd
@@ -17,7 +18,7 @@ from bayes_sd.prediction.bands import band, quantiles
 _EXACT_CANDIDATES, _CONTENDERS = 400, 20
 # The rough pass may have the risk of two candidates wrong by this factor.
 _ROUGHLY = 1.1
-_REPLICAS_AT_ONCE = 64
+_EXACT_AT_ONCE, _ROUGH_AT_ONCE = 64, 160
 # A rival is told apart only if it is slower this surely, and typically by this much.
 _SURELY, _NOTICEABLE = 0.9, 0.01
 
@@ -61,22 +62,7 @@ def _score(
     judge: Judge, setups: Sequence[Setup], choices: pd.DataFrame, goal: Goal, *, rough: bool = False
 ) -> tuple[pd.DataFrame, dict[int, np.ndarray]]:
     """Also each choice's draws of the goal's metric. Choices of one setup must stand together."""
-    found: dict[str, list[np.ndarray]] = defaultdict(list)
-    owners, replicas = choices.setup.to_numpy(), choices.replicas.to_numpy()
-    starts = np.flatnonzero(
-        (np.diff(owners, prepend=-1) != 0) | (np.arange(len(owners)) % _REPLICAS_AT_ONCE == 0)
-    )
-    for owner, counts in zip(owners[starts], np.split(replicas, starts[1:]), strict=True):
-        promised = judge.promised(setups[owner], counts)
-        believed = promised if rough else judge.believed(setups[owner], counts)
-        found["overloaded"].append(promised.overloaded)
-        found["batch"].append(promised.running)
-        found["strain"].append(strain(promised, judge.slos))
-        for metric in {"latency", *(slo.metric for slo in judge.slos)}:
-            found[metric].append(promised.metric(metric))
-        found["believed_strain"].append(found["strain"][-1] if rough else strain(believed, judge.slos))
-        found["times"].append(believed.metric(goal.metric))
-    draws = {name: np.concatenate(parts) for name, parts in found.items()}
+    draws = _draws(judge, setups, choices, goal.metric, rough=rough)
     times, costs = draws["times"], choices.cost.to_numpy()
     p_slo = (draws["strain"] <= 1).mean(axis=1)
     columns = {
@@ -94,6 +80,42 @@ def _score(
     for metric, limit in judge.slos:
         columns[f"p_{metric}"] = (draws[metric] <= limit).mean(axis=1)
     return choices.assign(**columns), dict(zip(choices.index, times, strict=True))
+
+
+def _draws(
+    judge: Judge, setups: Sequence[Setup], choices: pd.DataFrame, metric: str, *, rough: bool
+) -> dict[str, np.ndarray]:
+    """Each is choices × draws. A rough pass saves time by believing what is promised."""
+    found: dict[str, list[np.ndarray]] = defaultdict(list)
+    for together, counts in _pieces(setups, choices, rough=rough):
+        promised = judge.promised_together(together, counts)
+        believed = promised if rough else judge.believed(together[0], counts)
+        strains = strain(promised, judge.slos)
+        piece = {
+            "overloaded": promised.overloaded,
+            "batch": promised.running,
+            "strain": strains,
+            "believed_strain": strains if rough else strain(believed, judge.slos),
+            "times": believed.metric(metric),
+            **{name: promised.metric(name) for name in ("latency", *(slo.metric for slo in judge.slos))},
+        }
+        for name, values in piece.items():
+            found[name] += np.hsplit(values, len(together))
+    return {name: np.concatenate(parts) for name, parts in found.items()}
+
+
+def _pieces(
+    setups: Sequence[Setup], choices: pd.DataFrame, *, rough: bool
+) -> Iterator[tuple[list[Setup], tuple[int, ...]]]:
+    """The choices in order, as setups × counts of replicas that can be computed in one go."""
+    counts_of = defaultdict(list)
+    for owner, count in zip(choices.setup.tolist(), choices.replicas.tolist(), strict=True):
+        counts_of[owner].append(count)
+    most = _ROUGH_AT_ONCE if rough else _EXACT_AT_ONCE
+    for (_, counts), alike in groupby(counts_of, lambda owner: (setups[owner].deployment, counts_of[owner])):
+        for owners in batched(alike, max(most // len(counts), 1) if rough else 1):
+            for some in batched(counts, most):
+                yield [setups[owner] for owner in owners], some
 
 
 def _p_best(times: np.ndarray, strains: np.ndarray, costs: np.ndarray) -> np.ndarray:

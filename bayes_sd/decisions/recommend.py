@@ -129,12 +129,12 @@ def recommend(
             details.append("It more likely works than not, and further runs may settle that: see `next`.")
 
     # Where speculation off wins, these are about the best speculation on the same servers.
+    here = [
+        index for index, other in enumerate(found.setups) if other.k and other.deployment == setup.deployment
+    ]
     drafting = [
-        (row, found.setups[index])
-        for row, (index, count) in enumerate(zip(ranked.setup, ranked.replicas, strict=True))
-        if count == top.replicas
-        and found.setups[index].k
-        and found.setups[index].deployment == setup.deployment
+        (row, found.setups[ranked.setup.iloc[row]])
+        for row in np.flatnonzero((ranked.replicas == top.replicas) & ranked.setup.isin(here))
     ]
     if drafting:
         row, drafted = drafting[0]

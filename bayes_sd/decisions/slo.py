@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bayes_sd.errors import InputError
-from bayes_sd.prediction.outcome import TIME_METRICS, Outcome, capacity
+from bayes_sd.prediction.outcome import TIME_METRICS, Outcome
 
 _SECONDS = {"ms": 1e-3, "msec": 1e-3, "s": 1.0, "sec": 1.0, "secs": 1.0, "seconds": 1.0, "min": 60.0}
 _SPELLINGS = {"e2e": "latency", "e2el": "latency", "median": "p50", "mean": "", "avg": ""}
@@ -91,6 +91,6 @@ def strain(outcome: Outcome, slos: Sequence[SLO]) -> np.ndarray:
         worst = np.maximum(worst, outcome.metric(name) / limit)
     if not outcome.overloaded.any():
         return worst
-    amounts, most = outcome.load.amounts, capacity(outcome.curve, outcome.load.client_cap)
-    excess = 1 + amounts.reshape(len(amounts), -1) / np.maximum(most, 1e-12)
+    amounts = outcome.load.amounts
+    excess = 1 + amounts.reshape(len(amounts), -1) / np.maximum(outcome.capacity, 1e-12)
     return np.where(outcome.overloaded, _OVERLOAD_STRAIN * excess, worst)

@@ -129,7 +129,7 @@ def speedup(predictor: Predictor, on: Outcome) -> np.ndarray:
     """Mean latency off over on. Where both are overloaded, the ratio of the rates that they get through."""
     off = predictor.outcome(without_speculation(on.curve.setup), on.load, new_run=on.curve.new_run)
     with np.errstate(invalid="ignore", divide="ignore"):
-        throughputs = capacity(on.curve, on.load.client_cap) / capacity(off.curve, on.load.client_cap)
+        throughputs = on.capacity / off.capacity
         return np.where(
             on.overloaded & off.overloaded, throughputs, off.metric("latency") / on.metric("latency")
         )

@@ -128,11 +128,10 @@ class _Filler:
             for name in runs
             if name in (*_DESCRIBING, "length_cv")
         }
-        self.keys = {
-            name: np.array([self._key(name, value) for value in values])
-            for name, values in self.columns.items()
-            if name in TEXT_COLUMNS
-        }
+        self.keys = {}
+        for name in self.columns.keys() & TEXT_COLUMNS:
+            codes, spellings = runs[name].factorize(use_na_sentinel=False)
+            self.keys[name] = np.array([self._key(name, value) for value in spellings])[codes]
         self.everything = np.arange(len(runs))
 
     def _find_key(self, column: str, value: str) -> str:

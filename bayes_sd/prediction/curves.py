@@ -1,7 +1,9 @@
 """A setup's latency against its batch, draw by draw, before any load is applied."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -26,11 +28,12 @@ class Curve:
     """`latency` is BATCHES × draws. The other arrays have one value for each draw."""
 
     setup: Setup
+    labels: tuple[str, ...]  # of the setup, or of each that was `joined`
     new_run: bool
     latency: np.ndarray
     cap: np.ndarray  # the server's own, in requests
     saturation: np.ndarray  # how much slower than `latency` a server is while requests queue
-    fits: bool  # in the GPUs' memory
+    fits: bool | np.ndarray  # in the GPUs' memory
     rounds: np.ndarray
     rounds_cv2: np.ndarray
     c1_prefill: np.ndarray
@@ -48,6 +51,28 @@ class Curve:
         return low + slope * (batch - start), slope
 
 
+def joined(curves: Sequence[Curve]) -> Curve:
+    """Curves of one deployment and the same requests, with their draws end to end.
+
+    With few draws NumPy's calls cost more than its arithmetic, so one wide curve is quicker than many.
+    """
+    first = curves[0]
+    arrays: dict[str, Any] = {
+        name: np.concatenate([getattr(curve, name) for curve in curves], axis=-1)
+        for name, value in vars(first).items()
+        if isinstance(value, np.ndarray)
+    }
+    return replace(
+        first,
+        labels=tuple(curve.setup.label for curve in curves),
+        fits=np.repeat([curve.fits for curve in curves], len(first.cap)),
+        ttft_noise={
+            key: np.concatenate([curve.ttft_noise[key] for curve in curves]) for key in (False, True)
+        },
+        **arrays,
+    )
+
+
 class Curves:
     """Makes curves from one posterior, keeping what setups share."""
 
@@ -58,7 +83,7 @@ class Curves:
         self._walk, self._bend = cache(self._find_walk), cache(self._find_bend)
         self._noise = cache(self._find_noise)
         self._ripple = cache(self._find_ripple)
-        self._limits, self._normal = cache(self.draws.limits), cache(self.draws.normal)
+        self._limits = cache(self.draws.limits)
 
     def curve(self, setup: Setup, *, new_run: bool = True) -> Curve:
         """With `new_run`, it also holds what differs between one server start and run and the next."""
@@ -69,6 +94,7 @@ class Curves:
         factor, c2_factor, ttft_noise = self._noise(target, setup.label) if new_run else quiet
         return Curve(
             setup=setup,
+            labels=(setup.label,),
             new_run=new_run,
             latency=self.latency(setup, parts, c2_factor) * factor,
             cap=batch_cap(setup, self._limits(target)),
@@ -109,7 +135,7 @@ class Curves:
         ]
         for direction, prior, names in doubts:
             if distance := doublings_beyond(reach, setup, direction):
-                drift = self._normal(f"beyond_{direction}_{names[0]}[{target.label}]")
+                drift = self.draws.normal(f"beyond_{direction}_{names[0]}[{target.label}]")
                 factor = np.exp(distance * priors.median(f"extrapolation.{prior}") * drift)
                 costs |= {name: costs[name] * factor for name in names}
         return law.Costs(**costs)
@@ -135,7 +161,7 @@ class Curves:
         # The slope at the edge of the runs is a local one, however many runs there are.
         edge = np.clip(2 * np.log2(largest_batch(self.posterior.reach, setup)), 0, len(BATCHES) - 1.001)
         at_edge = smooth[int(edge)] + edge % 1 * (smooth[int(edge) + 1] - smooth[int(edge)])
-        doubt = self.posterior.priors.median("extrapolation.batch") * self._normal(
+        doubt = self.posterior.priors.median("extrapolation.batch") * self.draws.normal(
             f"beyond_batch[{target.label}]"
         )
         smooth[int(edge) + 1 :] += (smooth[int(edge) + 1 :] - at_edge) * np.expm1(doubt)

@@ -30,6 +30,7 @@ class Draws:
             for column, name in enumerate(block.names)
         }
         self._known: dict[str, np.ndarray] = {}
+        self._normals: dict[str, np.ndarray] = {}
 
     def named(self, name: str) -> np.ndarray | None:
         """The draws of a parameter that is stored or has been drawn."""
@@ -42,7 +43,7 @@ class Draws:
         if (known := self.named(effect.name)) is not None:
             return known
         scale = np.exp(self.effect(effect.scale)) if effect.scale else effect.sd
-        return self._known.setdefault(effect.name, effect.mean + scale * self.normal(effect.name))
+        return self._known.setdefault(effect.name, effect.mean + scale * self._shuffled(effect.name, None))
 
     def quantity(self, quantity: Quantity) -> np.ndarray:
         if (known := self.named(quantity.name)) is not None:
@@ -64,7 +65,10 @@ class Draws:
         )
 
     def normal(self, name: str) -> np.ndarray:
-        return self._shuffled(name, None)
+        """Standard normal. It is kept for the next call, so it must not be changed in place."""
+        if name not in self._normals:
+            self._normals[name] = self._shuffled(name, None)
+        return self._normals[name]
 
     def noise(self, name: str) -> np.ndarray:
         """Standard Student-t, as between runs."""
@@ -74,7 +78,7 @@ class Draws:
         return self._generator(name).permutation(_even_sample(self.count, tails))
 
     def _generator(self, name: str) -> np.random.Generator:
-        return np.random.default_rng([self.posterior.seed, zlib.crc32(name.encode())])
+        return np.random.Generator(np.random.PCG64([self.posterior.seed, zlib.crc32(name.encode())]))
 
 
 @cache

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bayes_sd.law import latency as law
-from bayes_sd.law.load import crowding, in_flight_at, prefills_met, queue
+from bayes_sd.law.load import crowding, in_flight_at, prefills_met
+from bayes_sd.law.queueing import queue
 from bayes_sd.model.setups import Setup
 from bayes_sd.model.spread import PERCENTILES, SOURCES, TIMINGS, State, Z, log_ratio, sigma_and_shares
 from bayes_sd.posterior import Posterior
@@ -33,7 +34,7 @@ class Load(NamedTuple):
 class Predictor(Curves):
     def __init__(self, posterior: Posterior, count: int = DEFAULT_COUNT) -> None:
         super().__init__(posterior, count)
-        self.coefficients, self.percentile_noise = cache(self._coefficients), cache(self.draws.normal)
+        self.coefficients = cache(self._coefficients)
 
     def outcome(self, setup: Setup, load: Load, *, new_run: bool = True) -> "Outcome":
         return Outcome(self, self.curve(setup, new_run=new_run), load)
@@ -68,6 +69,11 @@ def capacity(curve: Curve, client_cap: float = math.inf) -> np.ndarray:
 class Outcome:
     """Every array is loads × draws. Past capacity, latency and TTFT are infinite."""
 
+    batch: np.ndarray  # that a request runs in
+    running: np.ndarray  # requests, averaged over time
+    service: np.ndarray  # mean latency without the queue
+    overloaded: np.ndarray
+
     def __init__(self, predictor: Predictor, curve: Curve, load: Load) -> None:
         self._predictor, self.curve, self.load = predictor, curve, load
         self._found: dict[str, np.ndarray] = {}
@@ -75,25 +81,29 @@ class Outcome:
         amounts = np.asarray(load.amounts, dtype=float).reshape(len(load.amounts), -1)
         (self._close_the_loop if load.closed else self._solve_open_loop)(amounts)
 
+    @cached_property
+    def capacity(self) -> np.ndarray:
+        """One value for each draw."""
+        return capacity(self.curve, self.load.client_cap)
+
     def _close_the_loop(self, concurrency: np.ndarray) -> None:
         curve = self.curve
         in_flight = np.maximum(concurrency * self._predictor.posterior.reach["fill"], 1.0)
-        self._batch = self.running = np.minimum(in_flight, curve.cap)
-        service, self._slope = curve.at(self._batch)
-        self._service = service * curve.saturation ** np.minimum(4 * (in_flight / self._batch - 1), 1)
-        self._wait = self._service * (in_flight / self._batch - 1)
+        self.batch = self.running = np.minimum(in_flight, curve.cap)
+        service, self._slope = curve.at(self.batch)
+        self.service = service * curve.saturation ** np.minimum(4 * (in_flight / self.batch - 1), 1)
+        self._wait = self.service * (in_flight / self.batch - 1)
         self._p_wait = np.sign(self._wait)
-        self.overloaded = np.full(self._batch.shape, not curve.fits)
+        self.overloaded = np.full(self.batch.shape, np.logical_not(curve.fits))
 
     def _solve_open_loop(self, rate: np.ndarray) -> None:
         """The least batch B with B = batch_seen(rate · latency(B)), exact on each straight piece."""
         curve, load, count = self.curve, self.load, len(self.curve.cap)
-        cap, most = np.minimum(curve.cap, load.client_cap), capacity(curve, load.client_cap)
+        cap, most = np.minimum(curve.cap, load.client_cap), self.capacity
         in_flight = in_flight_at(BATCHES, load.gaps)
-        piece = np.zeros((len(rate), count), dtype=np.int8)
-        for sustained in np.maximum.accumulate(in_flight[1:-1, None] / curve.latency[1:-1], axis=0):
-            piece += sustained < rate
-        cells = piece * np.intp(count) + np.arange(count)
+        sustained = np.maximum.accumulate(in_flight[1:-1, None] / curve.latency[1:-1], axis=0)
+        piece = (sustained[:, None] < rate).sum(axis=0, dtype=np.int8).astype(np.intp)
+        cells = piece * count + np.arange(count)
         low = curve.latency.take(cells)
         rise, start, width = curve.latency.take(cells + count) - low, BATCHES[piece], np.diff(BATCHES)[piece]
         room = np.maximum(np.diff(in_flight)[piece] - rate * rise, 1e-12)
@@ -101,37 +111,27 @@ class Outcome:
         self.overloaded = rate >= most
         free = start + along * width
         capped = self.overloaded | (free > cap)
-        self._batch, self._slope = np.where(capped, cap, free), rise / width
+        self.batch, self._slope = np.where(capped, cap, free), rise / width
         service = np.where(capped, curve.at(cap)[0], low + along * rise)
 
-        roomy = np.minimum(self._batch, _ROOMY * cap)
+        roomy = np.minimum(self.batch, _ROOMY * cap)
         most = np.maximum(most, 1e-12)
-        to_cap = (cap / most - np.where(self._batch > roomy, curve.at(_ROOMY * cap)[0], service)) / (
+        to_cap = (cap / most - np.where(self.batch > roomy, curve.at(_ROOMY * cap)[0], service)) / (
             cap - roomy
         )
         work = curve.rounds_cv2 + self._length_cv**2
         rates, caps, mosts, works = np.broadcast_arrays(rate, cap, most, work)
-        self._service, self._wait, self._p_wait = queue(
-            rates, self._batch, service, caps, mosts, to_cap, load.gaps, works
+        self.service, self._wait, self._p_wait = queue(
+            rates, self.batch, service, caps, mosts, to_cap, load.gaps, works
         )
         self._wait *= self._mechanism_doubt("queue")
-        self.running = np.where(self.overloaded, cap, np.minimum(rate * self._service, cap))
+        self.running = np.where(self.overloaded, cap, np.minimum(rate * self.service, cap))
         self._headroom = cap - self.running
 
     def _mechanism_doubt(self, name: str) -> np.ndarray:
         """A factor for an approximation that the runs do not test."""
         doubt = self._predictor.posterior.priors.median("percentiles.mechanism")
-        return np.exp(doubt * self._predictor.percentile_noise(name))
-
-    @property
-    def batch(self) -> np.ndarray:
-        """The batch that a request runs in."""
-        return self._batch
-
-    @property
-    def service(self) -> np.ndarray:
-        """Mean latency without the queue."""
-        return self._service
+        return np.tile(np.exp(doubt * self._predictor.draws.normal(name)), len(self.curve.labels))
 
     @property
     def _length_cv(self) -> float:
@@ -141,23 +141,23 @@ class Outcome:
     @cached_property
     def _state(self) -> State:
         curve = self.curve
-        together = self.load.closed & (self._batch > 1)
+        together = self.load.closed & (self.batch > 1)
         burst = curve.burst if self.load.closed else 0.0
         ttft = law.first_token(
-            self._service, curve.c1_prefill, curve.c2_prefill, curve.rounds, self._batch, curve.wait, burst
+            self.service, curve.c1_prefill, curve.c2_prefill, curve.rounds, self.batch, curve.wait, burst
         )
         ttft = (ttft + self._collisions()) * (
             np.where(together, curve.ttft_noise[True], curve.ttft_noise[False])
             if self.load.closed
             else curve.ttft_noise[False]
         )
-        ttft = np.minimum(ttft, self._service * (0.97 if curve.setup.decoded else 1.0))
-        elasticity = self._slope * self._batch / self._service
+        ttft = np.minimum(ttft, self.service * (0.97 if curve.setup.decoded else 1.0))
+        elasticity = self._slope * self.batch / self.service
         gaps = 0.0 if self.load.closed else self.load.gaps * self._free_to_swing(elasticity)
         return State(
-            self._service,
+            self.service,
             ttft,
-            self._batch,
+            self.batch,
             elasticity,
             gaps,
             curve.rounds_cv2,
@@ -172,14 +172,15 @@ class Outcome:
         if self.load.closed or not self.load.gaps:
             return 0.0
         curve, others = self.curve, self.running
-        prefilling = np.minimum(others * curve.c2_prefill / self._service, 0.9)
+        prefilling = np.minimum(others * curve.c2_prefill / self.service, 0.9)
         met = prefills_met(crowding(self.load.gaps, others / (curve.rounds + 1)), prefilling)
         return met * curve.c2_prefill * self._mechanism_doubt("collisions")
 
     def _free_to_swing(self, elasticity: np.ndarray) -> np.ndarray:
         """The share of the batch's variance that the cap leaves in its upper tail."""
         upswing = Z[95] ** 2 * self.load.gaps * self.running / np.maximum(1 - elasticity, 0.1)
-        return self._headroom**2 / np.maximum(np.hypot(self._headroom**2, upswing), 1e-12)
+        headroom = self._headroom**2
+        return headroom / np.maximum(np.sqrt(headroom**2 + upswing**2), 1e-12)
 
     def metric(self, name: str) -> np.ndarray:
         """One of `TIME_METRICS`. Overload makes TPOT infinite too, so that it fails any SLO."""
@@ -200,20 +201,22 @@ class Outcome:
 
     def _mean(self, timing: str) -> np.ndarray:
         if timing == "tpot":
-            return (self._service - self._state.ttft) / max(self.curve.setup.decoded, 1.0)
-        return self._service if timing == "latency" else self._state.ttft
+            return (self.service - self._state.ttft) / max(self.curve.setup.decoded, 1.0)
+        return self.service if timing == "latency" else self._state.ttft
 
     def _log_ratio(self, timing: str, percentile: int) -> np.ndarray:
-        predictor, setup, metric = self._predictor, self.curve.setup, f"{timing}_p{percentile}"
+        predictor, curve, metric = self._predictor, self.curve, f"{timing}_p{percentile}"
         if timing not in self._spreads:
             self._spreads[timing] = sigma_and_shares(timing, self._state)
         sigma, shares = self._spreads[timing]
-        correction = sum(map(np.multiply, shares, predictor.coefficients(metric, setup.deployment.label)))
-        if self.curve.new_run:
+        coefficients = predictor.coefficients(metric, curve.setup.deployment.label)
+        correction = sum(map(np.multiply, shares, np.tile(coefficients, len(curve.labels))))
+        if curve.new_run:
             noise = np.sqrt(sum(map(np.multiply, shares, predictor.posterior.spread[metric]["noise"])))
-            correction = correction + noise * predictor.percentile_noise(
-                f"{timing}_{percentile > 50}[{setup.label}]"
-            )
+            normals = [
+                predictor.draws.normal(f"{timing}_{percentile > 50}[{label}]") for label in curve.labels
+            ]
+            correction = correction + noise * np.concatenate(normals)
         # By Markov's inequality, no p95 is over 20 times the mean.
         return np.minimum(log_ratio(percentile, sigma, correction), -math.log(1 - percentile / 100))
 
@@ -229,7 +232,7 @@ class Outcome:
             return service + np.clip(self._wait, wait, wait + moved)
         # Tails add as variances do, with some correlation: those who wait also run in the fullest batch.
         own, queued = np.maximum(service - mean, 0), np.maximum(wait - self._wait, 0)
-        return service - own + self._wait + np.hypot(own + queued / 4, queued * (15 / 16) ** 0.5)
+        return service - own + self._wait + np.sqrt(own**2 + own * queued / 2 + queued**2)
 
     def _wait_quantile(self, percentile: int) -> np.ndarray:
         if self.load.closed:

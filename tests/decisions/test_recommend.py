@@ -4,6 +4,7 @@ import shlex
 from statistics import NormalDist
 
 import numpy as np
+import pandas as pd
 import pytest
 from click.testing import CliRunner
 
@@ -306,3 +307,13 @@ def test_the_command_puts_the_decision_first_and_its_json_is_strict(saved):
     assert answer["best"] == answer["candidates"][0] and answer["warnings"] == []
     assert {"model", "k", "rps", "p_slo", "p_best", "expected_regret", "vllm_args"} < answer["best"].keys()
     assert answer["candidates"][-1]["latency_s"] == {"median": None, "lower": None, "upper": None}
+
+
+@pytest.mark.parametrize("load", [{"rps": 150}, {"concurrency": 64}], ids=str)
+def test_setups_worked_out_together_score_as_each_does_alone(doubtful, monkeypatch, load):
+    question = load | {"slo": ["latency_p95<2s", "ttft_p99<1s"], "replicas": "1..8", "draws": 200}
+    monkeypatch.setattr(ranking, "_EXACT_CANDIDATES", 0)
+    together = doubtful.recommend(**question).candidates
+    monkeypatch.setattr(ranking, "_ROUGH_AT_ONCE", 3)
+    pd.testing.assert_frame_equal(together, doubtful.recommend(**question).candidates)
+    assert together.p_slo_error.min() < 0.01 <= together.p_slo_error.max()
