@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from bayes_sd.errors import InputError
-from bayes_sd.files import MODELS_DIR
+from bayes_sd.files import MODELS_DIR, user_path
 
 MAX_TOML_BYTES = 4 * 2**20
 
@@ -221,7 +221,7 @@ def _check_whole(kind: str, entry: Mapping[str, Any], place: str) -> None:
 
 def read_toml(path: str | Path) -> dict[str, Any]:
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with user_path(path).open("rb") as file:
             data = file.read(MAX_TOML_BYTES + 1)
         if len(data) <= MAX_TOML_BYTES:
             return tomllib.loads(data.decode("utf-8-sig"))

@@ -16,34 +16,43 @@ MODELS_DIR = _ROOT / "models"
 DATA_DIR = _ROOT / "data"
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """With a leading ~ expanded. `Path.expanduser` would raise for a name such as ~old.csv."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 @contextmanager
 def replacing(path: str | Path) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` only once it has been written whole."""
-    path = Path(path)
-    if path.is_dir():
-        raise InputError(f"cannot write {path}: it is a folder")
-    # The suffix is kept because writers choose their format by it.
-    scratch = path.with_name(f".{path.stem}.{secrets.token_hex(4)}{path.suffix}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield scratch
-        with scratch.open("rb+") as written:
-            os.fsync(written.fileno())
-        scratch.replace(path)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror or error}") from error
-    finally:
-        with suppress(OSError):
-            scratch.unlink()
+    with _destination(path) as target:
+        # The suffix is kept because writers choose their format by it.
+        scratch = target.with_name(f".{secrets.token_hex(8)}{Path(path).suffix}")
+        try:
+            yield scratch
+            with scratch.open("rb+") as written:
+                os.fsync(written.fileno())
+            scratch.replace(target)
+        finally:
+            with suppress(OSError):
+                scratch.unlink()
 
 
 def check_writable(path: str | Path) -> None:
     """Fail now, and not after the long work whose result goes there."""
-    path = Path(path)
-    if path.is_dir():
-        raise InputError(f"cannot write {path}: it is a folder")
+    with _destination(path) as target:
+        tempfile.TemporaryFile(dir=target.parent).close()
+
+
+@contextmanager
+def _destination(path: str | Path) -> Iterator[Path]:
+    """The file behind any link, in a folder that exists. The system's refusals become messages."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
+        # Replacing a pipe or a device would put an ordinary file where it was.
+        if Path(path).exists() and not Path(path).is_file():
+            kind = "a folder" if Path(path).is_dir() else "a pipe or a device; name a file"
+            raise InputError(f"cannot write {path}: it is {kind}")
+        target = Path(os.path.realpath(path))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield target
     except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from error

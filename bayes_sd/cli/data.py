@@ -1,5 +1,7 @@
 """`bayes-sd data`: list or fetch the public measurements."""
 
+from pathlib import Path
+
 import click
 
 from bayes_sd.cli.output import format_option, print_table
@@ -32,8 +34,6 @@ def command(names: tuple[str, ...], output: str, folder: str | None, output_form
     bayes-sd data
     bayes-sd data all -o public/
     """
-    from pathlib import Path
-
     import pooch
 
     from bayes_sd.datasets import list_datasets, load_dataset

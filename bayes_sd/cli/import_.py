@@ -11,6 +11,7 @@ import click
 from bayes_sd.cli.inputs import input_options, load_runs
 from bayes_sd.cli.output import print_table
 from bayes_sd.errors import InputError
+from bayes_sd.files import user_path
 
 # Kept even when empty, so that there is a place to type them.
 _TO_FILL_IN = ("model", "params_b", "precision", "hardware", "gpus", "method", "drafter", "k")
@@ -43,7 +44,9 @@ def command(files: tuple[str, ...], output: str | None, output_format: str | Non
     """
     from bayes_sd.runs import write_table
 
-    runs, _ = load_runs(files if output is None else _without(files, Path(output)), complete=False, **options)
+    runs, _ = load_runs(
+        files if output is None else _inputs_other_than(user_path(output), files), complete=False, **options
+    )
     empty = [name for name in runs if (runs[name].isna() | runs[name].isin([""])).all()]
     table = runs.drop(columns=[name for name in empty if name not in _TO_FILL_IN])
     if output is not None:
@@ -54,8 +57,8 @@ def command(files: tuple[str, ...], output: str | None, output_format: str | Non
         print_table(table.filter(_AT_A_GLANCE) if output_format == "table" else table, output_format)
 
 
-def _without(files: tuple[str, ...], output: Path) -> list[PathLike[str]]:
-    """The files to read. An earlier import saved among them is replaced; no other input is overwritten."""
+def _inputs_other_than(output: Path, files: tuple[str, ...]) -> list[PathLike[str]]:
+    """An earlier import saved among them is replaced; no other input is overwritten."""
     from bayes_sd.readers.sources import find_files
     from bayes_sd.runs import read_table
 

@@ -19,6 +19,12 @@ def _numbers(context: click.Context, option: click.Parameter, texts: tuple[str, 
     return [click.FLOAT(part, option, context) for text in texts for part in text.split(",")]
 
 
+def _spell_blank(setting: str) -> str:
+    """Only here does `COLUMN=` mean something: in other commands a setting never replaces a value."""
+    name, equals, value = setting.partition("=")
+    return f"{name}=n/a" if equals and not value.strip() else setting
+
+
 @click.command("measure")
 @click.argument("url")
 @click.argument("bench_args", nargs=-1, metavar="[-- ARGUMENTS OF vllm bench serve]")
@@ -30,7 +36,8 @@ def _numbers(context: click.Context, option: click.Parameter, texts: tuple[str, 
     "settings",
     multiple=True,
     metavar="COLUMN=VALUE",
-    help="What the server does not tell, such as hardware=H100 or method=eagle3. Repeatable.",
+    help="What the server does not tell, such as hardware=H100 or method=eagle3. Repeatable. "
+    "With no value, leaves the column blank.",
 )
 @click.option("--duration", type=float, metavar="SECONDS", help="Of each run or window.  [default: 60]")
 @click.option("--prompts", metavar="FILE", help="Your prompts: .txt with one a line, or .jsonl.")
@@ -76,7 +83,7 @@ def command(url: str, settings: tuple[str, ...], watch: bool, output_format: str
     from bayes_sd import measuring
 
     take_runs: Any = measuring.watch if watch else measuring.measure
-    runs = take_runs(url, set=parse_settings(settings), **given)
+    runs = take_runs(url, set=parse_settings(map(_spell_blank, settings)), **given)
     if output_format != "table":
         print_table(runs, output_format)
     elif not runs.empty:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from bayes_sd.errors import InputError
+from bayes_sd.files import user_path
 from bayes_sd.measuring.loads import Load
 from bayes_sd.measuring.server import Description, Server, Unreachable
 from bayes_sd.measuring.workload import Workload
@@ -29,7 +30,8 @@ _OURS = (
 
 
 def find_vllm(vllm: str | Path) -> str:
-    program = shutil.which(Path(vllm).expanduser())
+    # As a Path, ./vllm would lose its dot and be looked for on PATH.
+    program = shutil.which(user_path(vllm) if str(vllm).startswith("~") else vllm)
     if program is None:
         raise InputError(
             f"cannot find the command {str(vllm)!r}, whose `bench serve` sends the load. Install vLLM in any "

@@ -20,7 +20,7 @@ class Reporter:
     def introduce(self, server: Description, columns: Mapping[str, Any]) -> None:
         parts = [columns.get("model"), columns.get("engine")]
         parts.append(f"speculation with k = {columns['k']:g}" if columns["k"] else "no speculation")
-        if "kv_cache_tokens" in columns:
+        if columns.get("kv_cache_tokens"):
             parts.append(f"KV cache of {columns['kv_cache_tokens']:,.0f} tokens")
         if server.engines > 1:
             parts.append(f"{server.engines} engines (loads and runs are those of one)")

@@ -11,12 +11,13 @@ import pandas as pd
 from filelock import FileLock
 
 from bayes_sd.errors import BayesSDWarning, InputError
+from bayes_sd.files import user_path
 from bayes_sd.measuring.server import Description
 from bayes_sd.readers import read_runs
 from bayes_sd.readers.model_config import SIZE_COLUMNS
 from bayes_sd.readers.settings import MODEL_CONFIG, Settings
 from bayes_sd.runs import RESULT_COLUMNS, read_table, write_table
-from bayes_sd.runs.columns import COLUMNS
+from bayes_sd.runs.columns import COLUMNS, canonical_value
 
 Row = dict[str, Any]
 
@@ -30,10 +31,15 @@ _MEASURED = (
 
 
 def given_columns(values: Mapping[str, Any] | None) -> Row:
-    """The user's --set values, checked now: after the runs, a typo would have cost their time."""
+    """The user's --set values, checked now: after the runs, a typo would have cost their time.
+
+    None is a blank, which takes the place of what the server tells.
+    """
     given = Settings(values, None, None).for_file(None)
     if measured := [name for name in given if name in _MEASURED]:
         raise InputError(f"--set {measured[0]}: that column is measured, so it cannot be set")
+    if needed := [name for name in ("model", "k") if name in given and given[name] is None]:
+        raise InputError(f"--set {needed[0]}: a run needs it, so it cannot be blank")
     any_run = pd.DataFrame({"concurrency": [1], "latency_s": [1.0], "model": [given.get("model", "unnamed")]})
     any_run = any_run.set_axis(pd.Index([1], name="row"))
     any_run.attrs["source"] = "--set"
@@ -47,19 +53,17 @@ def given_columns(values: Mapping[str, Any] | None) -> Row:
 def shared_columns(server: Description, given: Row) -> Row:
     """What the server states, under what the user gave: its name for a model may be a path or an alias."""
     k = server.columns["k"]
-    for column, agrees in (
-        ("k", given.get("k") == k),
-        ("method", (given.get("method") == "none") == (k == 0)),
-    ):
-        if column in given and not agrees:
+    says_off = canonical_value("method", str(given.get("method"))) == "none"
+    for column, agrees in (("k", given.get("k") == k), ("method", says_off == (k == 0))):
+        if given.get(column) is not None and not agrees:
             state = f"speculates with k = {k}" if k else "does not speculate"
             raise InputError(
                 f"--set {column} contradicts the server, which {state}. To change that, restart vLLM "
                 "with another --speculative-config"
             )
     columns = {"sweep": server.sweep} | server.columns | given
-    for column, example in (("hardware", "H100"), ("method", "eagle3")):
-        if column not in columns:
+    for column, example in {"hardware": "H100", **({"method": "eagle3"} if k else {})}.items():
+        if columns.get(column) is None:
             message = (
                 f"the server does not tell its {column}, which a fit needs: add --set {column}={example}"
             )
@@ -70,10 +74,12 @@ def shared_columns(server: Description, given: Row) -> Row:
 def setup_id(url: str, columns: Row, *settings: object) -> str:
     # These two change when a server restarts, which must not keep a measurement from resuming.
     lasting = {
-        name: str(value) for name, value in columns.items() if name not in ("sweep", "kv_cache_tokens")
+        name: str(value)
+        for name, value in columns.items()
+        if value is not None and name not in ("sweep", "kv_cache_tokens")
     }
     # Without the hardware's name, only the address tells two machines apart.
-    where = None if "hardware" in columns else url
+    where = None if "hardware" in lasting else url
     digest = hashlib.sha256(json.dumps([lasting, where, settings], sort_keys=True).encode())
     # The letter keeps a spreadsheet from taking it for a number.
     return f"s{digest.hexdigest()[:10]}"
@@ -81,7 +87,7 @@ def setup_id(url: str, columns: Row, *settings: object) -> str:
 
 class RunTable:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+        self.path = user_path(path)
         if self.path.suffix.lower() not in (".csv", ".tsv"):
             raise InputError(f"cannot save runs in {path}: name a .csv or .tsv file")
         # Two servers may be measured into one table at once.

@@ -96,7 +96,8 @@ class _Watcher:
             own = [(moment, engines[engine]) for moment, engines in split]
             name, columns = what, shared
             if self.description.engines > 1:
-                name, columns = f"{what}, engine {engine}", shared | {"sweep": f"{shared['sweep']}-e{engine}"}
+                sweep = shared["sweep"] and f"{shared['sweep']}-e{engine}"
+                name, columns = f"{what}, engine {engine}", shared | {"sweep": sweep}
             if reason := why_not_a_run(own):
                 self._skip(name, reason)
             else:

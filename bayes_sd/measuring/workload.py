@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bayes_sd.errors import InputError
+from bayes_sd.files import user_path
 
 DEFAULT_INPUT_TOKENS = 512
 DEFAULT_OUTPUT_TOKENS = 256
@@ -44,7 +45,7 @@ def choose_workload(
         return Workload("random", ("--dataset-name=random", *lengths, "--ignore-eos", *bench_args))
     if input_tokens is not None:
         raise InputError("--input-tokens is the length of random prompts: leave it out with --prompts")
-    records = _read_prompts(Path(prompts))
+    records = _read_prompts(user_path(prompts))
     with_length = sum("output_tokens" in record for record in records)
     if output_tokens is None and 0 < with_length < len(records):
         raise InputError(f'{prompts}: give "output_tokens" on every line or on none, or use --output-tokens')

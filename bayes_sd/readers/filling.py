@@ -45,7 +45,7 @@ def apply_settings(run: Run, settings: Mapping[str, Any], catalogue: Catalogue, 
     was_off = is_off(run.values)
     for column, value in settings.items():
         stated = run.values.get(column)
-        if column == MODEL_CONFIG or (was_off and column in _SPECULATION):
+        if value is None or column == MODEL_CONFIG or (was_off and column in _SPECULATION):
             continue
         if stated is None:
             run.values[column] = value

@@ -10,8 +10,9 @@ import pandas as pd
 
 from bayes_sd.catalogue import read_toml
 from bayes_sd.errors import InputError
-from bayes_sd.runs.cells import tidy
-from bayes_sd.runs.columns import NUMBER_COLUMNS, intended_column, known_column, snake_case
+from bayes_sd.files import user_path
+from bayes_sd.runs.cells import as_text, tidy
+from bayes_sd.runs.columns import COLUMNS, NUMBER_COLUMNS, intended_column, known_column, snake_case
 from bayes_sd.runs.review import first_of
 from bayes_sd.runs.text import encodable
 
@@ -36,7 +37,7 @@ class Settings:
         self._pattern_matched = False
         self._unmatched: list[str] = []
         if manifest is not None:
-            self._read_manifest(Path(manifest))
+            self._read_manifest(user_path(manifest))
 
     def _read_manifest(self, path: Path) -> None:
         document = read_toml(path)
@@ -52,6 +53,7 @@ class Settings:
             self._entries.append((files, _compile(files, place), _checked(entry, place, path.parent)))
 
     def for_file(self, path: Path | None) -> dict[str, Any]:
+        """A value of None is a blank, which cancels a less specific setting."""
         values = dict(self._for_all)
         if path is None:
             return values
@@ -101,13 +103,20 @@ def _checked(values: Mapping[str, Any], place: str, folder: Path = Path()) -> di
     if not values:
         return {}
     frame = tidy(pd.DataFrame([dict(values)], dtype=object), place)
-    checked = {_column(name, place): frame[name].iloc[0] for name in frame}
+    checked = {_column(name, place): _value_or_none(frame[name]) for name in frame}
     for name, value in checked.items():
         if name in NUMBER_COLUMNS and isinstance(value, str):
             raise InputError(f"{place}: {name} must be a plain number, not {value!r}")
-    if MODEL_CONFIG in checked:
-        checked[MODEL_CONFIG] = folder / os.path.expanduser(str(checked[MODEL_CONFIG]))  # noqa: PTH111
+    if checked.get(MODEL_CONFIG) is not None:
+        checked[MODEL_CONFIG] = folder / user_path(str(checked[MODEL_CONFIG]))
     return checked
+
+
+def _value_or_none(cell: pd.Series) -> Any:
+    """None for a blank in any spelling, as in a table. In a column of the user's own, NA may be a label."""
+    if cell.name not in (*COLUMNS, MODEL_CONFIG):
+        return cell.iloc[0]
+    return cell.iloc[0] if as_text(cell, "")[0] and cell.notna().iloc[0] else None
 
 
 def _compile(pattern: str, place: str) -> re.Pattern[str]:

@@ -42,7 +42,7 @@ def find_files(sources: Iterable[str | os.PathLike[str]]) -> list[File]:
 def _expand(source: str) -> Iterator[File]:
     if not source.strip() or "\0" in source:
         raise InputError(f"{source!r} is not a path")
-    name = os.path.expanduser(source)  # noqa: PTH111 (Path's own raises for an unknown user)
+    name = os.path.expanduser(source)  # noqa: PTH111 (a Path would drop the last slash of runs/*/)
     if os.path.lexists(name):
         matches = [name]
         if not Path(name).is_dir():

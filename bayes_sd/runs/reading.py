@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from bayes_sd.errors import BayesSDWarning, InputError
+from bayes_sd.files import user_path
 from bayes_sd.runs.cells import tidy
 from bayes_sd.runs.layout import HEADER_WITHIN, Row, count_filled, find_header, header_and_body, is_blank
 from bayes_sd.runs.text import MAX_TEXT_BYTES, check_size, read_start, read_text
@@ -32,7 +33,7 @@ def read_table(path: str | Path) -> pd.DataFrame:
     Headings are put in snake case, `_ms` columns of the run table become `_s`, and numbers are read.
     The index, named "row", holds each row's number in the file.
     """
-    path = Path(path).expanduser()
+    path = user_path(path)
     start = read_start(path)
     check_size(path, MAX_TEXT_BYTES, "a table")
     if start.startswith(PARQUET_START):

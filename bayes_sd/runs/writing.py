@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from bayes_sd.errors import InputError
-from bayes_sd.files import replacing
+from bayes_sd.files import replacing, user_path
 
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
@@ -30,7 +30,7 @@ def write_table(frame: pd.DataFrame, path: str | Path) -> None:
     suffix = Path(path).suffix.lower()
     if suffix in (".json", ".jsonl", ".yaml", ".yml", ".xls", ".ods", ".nc", ".toml"):
         raise InputError(f"cannot write {path}: a table is saved as .csv, .tsv, .xlsx or .parquet")
-    with replacing(path) as scratch:
+    with replacing(user_path(path)) as scratch:
         if suffix == ".xlsx":
             _write_xlsx(frame, scratch)
         elif suffix == ".parquet":
@@ -51,8 +51,6 @@ def _write_xlsx(frame: pd.DataFrame, path: Path) -> None:
         frame.replace(ILLEGAL_CHARACTERS_RE, " ", regex=True).to_excel(writer, sheet_name="runs", index=False)
         for row in writer.sheets["runs"].iter_rows():
             for cell in row:
-                if cell.data_type in (
-                    "f",
-                    "e",
-                ):  # openpyxl takes "=…" for a formula and "#REF!" for an error.
+                # openpyxl takes "=…" for a formula and "#REF!" for an error.
+                if cell.data_type in ("f", "e"):
                     cell.data_type = "s"

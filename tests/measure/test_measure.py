@@ -311,3 +311,32 @@ def test_the_python_verb_returns_the_saved_runs(server, vllm, table, capsys):
     assert list(read_table(table)["latency_s"]) == list(runs["latency_s"])
     assert server.calls[0]["options"]["--model"] == "Qwen/Qwen3-8B"
     assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("blank", ["", " ", "n/a"])
+def test_a_blank_setting_takes_the_place_of_what_the_server_tells(command, server, table, blank):
+    columns = ("engine", "kv_cache_tokens", "workload", "method", "drafter", "model_config")
+    arguments = ["--concurrency", 1, *(f"--set={name}={blank}" for name in columns)]
+    result = command(*arguments)
+    assert "Qwen/Qwen3-8B, no speculation\n" in result.stderr
+    assert "warning" not in result.stderr
+    assert not set(columns) & set(read_table(table))
+    assert bayes_sd.read_runs(table)[["engine", "method"]].to_numpy().tolist() == [["", "none"]]
+    assert "resuming" in command(*arguments).stderr
+
+
+@pytest.mark.parametrize("column", ["model", "k"])
+def test_a_column_that_a_run_needs_cannot_be_blanked(command, column):
+    assert f"--set {column}: a run needs it" in command("--set", f"{column}=").stderr
+
+
+@pytest.mark.parametrize("off", ["None", "off"])
+def test_any_spelling_of_no_speculation_is_held_against_the_server(command, server, off):
+    assert command("--concurrency", 1, "--set", f"method={off}").exit_code == 0
+    server.start(k=2)
+    assert "contradicts the server" in command("--concurrency", 1, "--set", f"method={off}").stderr
+
+
+def test_a_vllm_in_the_current_folder_is_found(vllm, monkeypatch):
+    monkeypatch.chdir(vllm.parent)
+    assert bench.find_vllm("./vllm") == "./vllm"

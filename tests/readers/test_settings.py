@@ -124,3 +124,10 @@ def test_a_long_table_is_completed_once_for_each_kind_of_row(read, monkeypatch):
     assert runs["method"].tolist() == ["none", "eagle", "eagle"] * 100
     assert runs["latency_s"].tolist() == list(range(1, 301))
     assert "(and 99 more), column hardware: kept the file's own value" in runs.attrs["warnings"]
+
+
+@pytest.mark.parametrize("blank", [None, "", "n/a", float("nan")])
+def test_a_blank_setting_changes_nothing(read, samples, blank):
+    runs = read(samples / "bench_draft_c4.json", set=dict.fromkeys(("model", "k", "model_config"), blank))
+    assert runs[["model", "k"]].to_numpy().tolist() == [["HuggingFaceTB/SmolLM2-360M-Instruct", 3]]
+    assert "kept the file's own" not in runs.attrs["warnings"]

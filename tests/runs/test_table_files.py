@@ -1,4 +1,5 @@
 import gzip
+import os
 import re
 
 import openpyxl
@@ -133,3 +134,22 @@ def test_text_does_not_become_a_formula(tmp_path):
     assert to_csv_text(frame) == "note,gain\n'=1+1,-1.5\n'@x,2\n"
     write_table(frame, tmp_path / "out.xlsx")
     assert openpyxl.load_workbook(tmp_path / "out.xlsx").active["A2"].data_type == "s"
+
+
+@pytest.mark.parametrize(("typed", "saved"), [("~/a.csv", "home/a.csv"), ("~old runs.csv", "~old runs.csv")])
+def test_a_tilde_means_the_same_for_writing_and_reading(tmp_path, monkeypatch, typed, saved):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    write_table(pd.DataFrame({"k": [3]}), typed)
+    assert (tmp_path / saved).read_text() == "k\n3\n"
+    assert read_table(typed)["k"].tolist() == [3]
+
+
+def test_writing_goes_through_a_link_and_leaves_a_pipe_alone(tmp_path):
+    (tmp_path / "latest.csv").symlink_to("may.csv")
+    write_table(pd.DataFrame({"k": [3]}), tmp_path / "latest.csv")
+    assert (tmp_path / "may.csv").read_text() == "k\n3\n"
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(InputError, match="it is a pipe"):
+        write_table(pd.DataFrame({"k": [3]}), tmp_path / "pipe")
+    assert (tmp_path / "pipe").is_fifo()
