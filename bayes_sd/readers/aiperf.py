@@ -59,9 +59,7 @@ def read_csv(rows: list[Row], path: Path) -> Contents:
             header = ["avg" if name == "value" else name for name in map(snake_case, cells[1:])]
             continue
         label, _, unit = cells[0].partition("(")
-        # GenAI-Perf writes thousands separators; a decimal comma is left to be refused.
-        numbers = [re.sub(r",(?=\d{3}[,.])", "", cell) for cell in cells[1:]]
-        summary = {name: number for name, number in zip(header, numbers, strict=False) if number != "N/A"}
+        summary = {name: number for name, number in zip(header, cells[1:], strict=False) if number != "N/A"}
         metrics.setdefault(
             _CSV_NAMES.get(snake_case(label), snake_case(label)), summary | {"unit": unit.strip(") ")}
         )

@@ -10,11 +10,18 @@ from bayes_sd.errors import InputError
 from bayes_sd.readers import aiperf, guidellm, guidellm_csv, inference_perf, servers, sglang, vllm
 from bayes_sd.readers.documents import parse_json, parse_large_json, parse_yaml
 from bayes_sd.readers.records import Contents, NoRuns, Record, Run, read_each
+from bayes_sd.runs.cells import plain_spellings
 from bayes_sd.runs.columns import RESULT_COLUMNS
+from bayes_sd.runs.layout import Row
 from bayes_sd.runs.reading import PARQUET_START, XLSX_START, read_table, table_from_rows, text_rows
 from bayes_sd.runs.text import MAX_TEXT_BYTES, read_start, read_text
 
 _JSON_START = re.compile(r"\s*(\{|\[\s*[\[\]{])")
+_CSV_READERS = (
+    (guidellm_csv.header_rows, guidellm_csv.read_csv),
+    (aiperf.is_csv, aiperf.read_csv),
+    (vllm.is_summary_csv, vllm.read_summary_csv),
+)
 _UNKNOWN = "not a run table, nor a result of vllm bench, GuideLLM, SGLang, AIPerf or inference-perf"
 
 
@@ -44,13 +51,19 @@ def read_file(path: Path) -> Contents | pd.DataFrame:
 def _read_delimited(text: str, path: Path) -> Contents | pd.DataFrame:
     rows = text_rows(text, path)
     for position, (_, cells) in enumerate(rows[:10]):  # Below any title rows.
-        if guidellm_csv.header_rows(cells):
-            return guidellm_csv.read_csv(rows[position:], path)
-        if aiperf.is_csv(cells):
-            return aiperf.read_csv(rows[position:], path)
-        if vllm.is_summary_csv(cells):
-            return vllm.read_summary_csv(rows[position:], path)
+        for is_header, read in _CSV_READERS:
+            if is_header(cells):
+                contents = read(_with_plain_numbers(rows[position:]), path)
+                if not contents.runs and not contents.refused:
+                    raise InputError(f"{path}: there are no runs in it")
+                return contents
     return table_from_rows(rows, path, unknown=_UNKNOWN)
+
+
+def _with_plain_numbers(rows: list[Row]) -> list[Row]:
+    """A spreadsheet saves a tool's CSV again with its own decimal mark and thousands separators."""
+    plain = plain_spellings(cell for _, cells in rows for cell in cells)
+    return [(number, [plain.get(cell, cell) for cell in cells]) for number, cells in rows]
 
 
 def _read_json(documents: list[Any], path: Path) -> Contents | pd.DataFrame:

@@ -53,7 +53,7 @@ def read_metrics(text: str, path: Path) -> Contents:
 
 def read_log(text: str, path: Path) -> Contents:
     """One report for each server start in the log."""
-    before, *starts = text.split(_ARGUMENTS)
+    before, *starts = text.replace("\N{NO-BREAK SPACE}", " ").split(_ARGUMENTS)
     reports = [_read_start(part, path, has_arguments=True) for part in starts]
     if not starts or _ACCEPTANCE in before:
         reports.insert(0, _read_start(before, path, has_arguments=False))

@@ -57,12 +57,12 @@ def read_result(record: Record) -> Run:
 
 
 def is_summary_csv(header: list[str]) -> bool:
-    return {"completed", "total_input_tokens", "mean_ttft_ms"} <= set(header)
+    return {"completed", "total_input_tokens", "mean_ttft_ms"} <= set(map(snake_case, header))
 
 
 def read_summary_csv(rows: list[Row], path: Path) -> Contents:
     """A sweep's summary.csv: a row for each run, with lists and dicts as Python prints them."""
-    header = rows[0][1]
+    header = list(map(snake_case, rows[0][1]))
 
     def read(row: Record) -> Run:
         if len(row.data) != len(header):

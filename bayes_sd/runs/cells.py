@@ -109,7 +109,10 @@ def _plain(cell: Any) -> float | str | None:
 
 
 def _stripped(text: str) -> str:
-    return text.strip() if text.isascii() else encodable(text).translate(_INVISIBLE).strip()
+    if text.isascii():
+        return text.strip()
+    # macOS stores an accent as a character of its own, which would make two labels of one.
+    return unicodedata.normalize("NFC", encodable(text)).translate(_INVISIBLE).strip()
 
 
 def _is_label(cell: float | str) -> bool:
@@ -168,6 +171,22 @@ def _parse_number(text: str, marks: set[str], column: Any) -> float | None:
     if not readings:
         return None
     return float(re.sub(rf"[^\deE+\-{readings[0]}]", "", text).replace(",", "."))
+
+
+def plain_spellings(cells: Iterable[str]) -> dict[str, str]:
+    """The plain spelling of each number in some country's style. Empty if styles are mixed."""
+    distinct = set(cells)
+    marks = _decimal_marks(list(distinct))
+    if len(marks) != 1:
+        return {}
+    (mark,) = marks
+    return {
+        cell: repr(number).removesuffix(".0")
+        for cell in distinct
+        if not cell.isdecimal()
+        and _WITH_DECIMAL_MARK[mark].fullmatch(cell)
+        and (number := _parse_number(cell, marks, "")) is not None
+    }
 
 
 def as_text(values: pd.Series, column: str) -> np.ndarray:

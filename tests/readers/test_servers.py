@@ -100,3 +100,8 @@ def test_a_run_against_several_engines_describes_one(
 def test_gpus_are_those_of_one_copy_of_the_model(read, save, result, arguments, gpus, concurrency):
     run = read(save("run.json", result | arguments)).iloc[0]
     assert (run["gpus"], run["concurrency"]) == (gpus, concurrency)
+
+
+def test_a_log_copied_from_a_web_page_loses_no_line(read, save):
+    copied = LINE.format(0, 0, 20, "0.000, 0.000").replace(" ", "\N{NO-BREAK SPACE}")
+    assert read(save("a.log", LINE.format(75, 1500, 2000, "0.900, 0.600") + copied))["drafts"][0] == 1010

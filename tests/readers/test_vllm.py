@@ -132,3 +132,16 @@ def test_a_sweep_counts_each_run_once(read, save, result, tmp_path, source):
     assert runs["method"].tolist() == ["draft_model", "draft_model", "eagle3", "eagle3"]
     assert runs["gpus"].tolist() == [1, 1, 2, 2]
     assert runs["sweep"].nunique() == (1 if source.endswith(".csv") else 2)
+
+
+@pytest.mark.parametrize("heading", [str.upper, lambda name: name.replace("_", " ").title() + " "])
+@pytest.mark.parametrize("style", [{}, {"sep": ";", "decimal": ","}])
+def test_a_summary_saved_again_by_a_spreadsheet_gives_the_same_run(read, save, result, heading, style):
+    expected = read(save("run.json", result)).drop(columns="source")
+    text = pd.DataFrame([result]).rename(columns=heading).to_csv(**style)
+    pd.testing.assert_frame_equal(read(save("summary.csv", text)).drop(columns="source"), expected)
+
+
+def test_a_summary_with_no_rows_is_named(read, save, result):
+    with pytest.raises(InputError, match=r"summary\.csv: there are no runs in it"):
+        read(save("summary.csv", ",".join(result)))

@@ -35,6 +35,7 @@ SAVED = {
     "byte-order mark and CRLF": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "UTF-16": CLEAN.encode("utf-16"),
     "Windows-1252": CLEAN.encode("cp1252"),
+    "accents as macOS stores them": CLEAN.replace("é", "e\N{COMBINING ACUTE ACCENT}", 1),
     "case and spaces": CLEAN.replace(HEADER, HEADER.upper().replace("_", " ")).replace(",", " , "),
     "title and empty rows": f"Runs of May, on one H100\n\n{HEADER}\n,,,,\n{FIRST}\n\n{SECOND}\n,,\n",
     "sep line": "sep=;\n" + GERMAN,
