@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import warnings
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -14,13 +13,13 @@ import pandas as pd
 
 from bayes_sd import storage
 from bayes_sd.catalogue import Catalogue, load_catalogue
-from bayes_sd.errors import BayesSDWarning, InputError
+from bayes_sd.errors import InputError
 from bayes_sd.model.screening import USED
 from bayes_sd.posterior import Posterior, Verdict
 from bayes_sd.prediction import bands
 from bayes_sd.prediction.cases import Cases, complete_cases
-from bayes_sd.prediction.caveats import caveats
-from bayes_sd.prediction.outcome import Predictor
+from bayes_sd.prediction.caveats import caveats, warn
+from bayes_sd.prediction.draws import DEFAULT_COUNT
 from bayes_sd.runs import validate_runs
 
 if TYPE_CHECKING:
@@ -121,19 +120,8 @@ class Fit:
         self, cases: Cases = None, *, metric: str = "latency", new_run: bool = True, **columns: Any
     ) -> xr.DataArray:
         """The draws behind `predict`, as case × sample. Samples line up between calls."""
-        import xarray as xr
-
-        completed, predictor = complete_cases(self._posterior, cases, columns), Predictor(self._posterior)
-        values, extrapolated = np.empty((len(completed), predictor.draws.count)), []
-        for part in bands.simulate(predictor, completed, metric, new_run=new_run):
-            values[part.rows] = part.values
-            extrapolated += part.extrapolated
-        warn(caveats(self._posterior, extrapolated))
-        shown = bands.shown_columns(completed)
-        coords = {
-            name: ("case", shown[name].to_numpy()) for name in shown if name not in ("case", "sample", metric)
-        }
-        return xr.DataArray(values, coords, ("case", "sample"), metric)
+        completed = complete_cases(self._posterior, cases, columns)
+        return bands.labelled_draws(self._posterior, completed, metric=metric, new_run=new_run)
 
     def compare(
         self,
@@ -176,7 +164,7 @@ class Fit:
         """
         from bayes_sd.reporting.report import write_report
 
-        answer = write_report(self._posterior, path, title, options)
+        answer = write_report(self._posterior, self.recommend, path, title, options)
         warn(answer.warnings)
         return answer
 
@@ -218,7 +206,7 @@ class Fit:
         schedule: bool = False,
         vllm_version: str | None = None,
         prob: float = 0.9,
-        draws: int = 2000,
+        draws: int = DEFAULT_COUNT,
         **columns: Any,
     ) -> Recommendation:
         """The cheapest candidate that meets every SLO at `confidence`, and the fastest at that cost.
@@ -226,21 +214,12 @@ class Fit:
         Give the load as `rps` or `concurrency`, and any other case column. The load and `alpha` may be
         (low, high) ranges. Lists of hardware, gpus, method, drafter, k or `replicas` are searched.
         """
+        from bayes_sd.decisions.question import ask
         from bayes_sd.decisions.recommend import recommend
 
+        question = ask(self._posterior, columns, slo, confidence, price, vllm_version, draws)
         answer = recommend(
-            self._posterior,
-            columns,
-            slo=slo,
-            confidence=confidence,
-            replicas=replicas,
-            price=price,
-            risk=risk,
-            metric=metric,
-            schedule=schedule,
-            vllm_version=vllm_version,
-            prob=prob,
-            draws=draws,
+            question, replicas=replicas, risk=risk, metric=metric, schedule=schedule, prob=prob
         )
         warn(answer.warnings)
         return answer
@@ -260,7 +239,7 @@ class Fit:
         duration: float = 60.0,
         prompts: str | Path | None = None,
         vllm_version: str | None = None,
-        draws: int = 2000,
+        draws: int = DEFAULT_COUNT,
         **columns: Any,
     ) -> NextRuns:
         """Up to `runs` benchmarks that most improve what `recommend` answers to the same question.
@@ -268,23 +247,18 @@ class Fit:
         It says to stop if even many more runs would take less than `tolerance` off the expected regret.
         """
         from bayes_sd.decisions.next import next_runs
+        from bayes_sd.decisions.next_benchmarks import Timing
+        from bayes_sd.decisions.question import ask
 
         answer = next_runs(
-            self._posterior,
-            columns,
-            slo=slo,
-            confidence=confidence,
+            ask(self._posterior, columns, slo, confidence, price, vllm_version, draws),
             replicas=replicas,
-            price=price,
             risk=risk,
             metric=metric,
             runs=runs,
             tolerance=tolerance,
-            start_minutes=start_minutes,
-            duration=duration,
-            prompts=None if prompts is None else str(prompts),
-            vllm_version=vllm_version,
-            draws=draws,
+            timing=Timing(start_minutes, duration),
+            prompts=prompts,
         )
         warn(answer.warnings)
         return answer
@@ -300,7 +274,7 @@ class Fit:
         min_replicas: int = 1,
         spare: int = 0,
         vllm_version: str | None = None,
-        draws: int = 2000,
+        draws: int = DEFAULT_COUNT,
         **columns: Any,
     ) -> Plan:
         """The cheapest setup, and its replicas by hour, that meets every SLO throughout at `confidence`.
@@ -309,20 +283,10 @@ class Fit:
         are as in `recommend`.
         """
         from bayes_sd.decisions.plan import plan
+        from bayes_sd.decisions.question import ask
 
-        answer = plan(
-            self._posterior,
-            traffic,
-            columns,
-            slo=slo,
-            confidence=confidence,
-            price=price,
-            column=column,
-            min_replicas=min_replicas,
-            spare=spare,
-            vllm_version=vllm_version,
-            draws=draws,
-        )
+        question = ask(self._posterior, columns, slo, confidence, price, vllm_version, draws)
+        answer = plan(question, traffic, column=column, min_replicas=min_replicas, spare=spare)
         warn(answer.warnings)
         return answer
 
@@ -377,11 +341,6 @@ class Fit:
         return build_design(
             posterior.runs, setups, posterior.screened, Hierarchy(posterior.priors), posterior.inherited
         )
-
-
-def warn(messages: Iterable[str]) -> None:
-    for message in messages:
-        warnings.warn(message, BayesSDWarning, stacklevel=3)
 
 
 def runs_and_catalogue(

@@ -47,6 +47,17 @@ prob_option = click.option(
 )
 
 
+def metric_option(help: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """It also takes the name of a run table's column, such as latency_p95_s."""
+    return click.option(
+        "--metric",
+        default="latency",
+        show_default=True,
+        callback=lambda _context, _option, typed: typed.lower().removesuffix("_s"),
+        help=help,
+    )
+
+
 def case_options[F: Callable[..., Any]](*, without: Collection[str] = ()) -> Callable[[F], F]:
     """Each arrives as a keyword named after its column: None, or a list of numbers or texts."""
 

@@ -4,9 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from bayes_sd.cli.case_options import case_options, prob_option
-from bayes_sd.cli.output import format_option, print_cases, print_json, print_table
-from bayes_sd.cli.recommend import print_prose
+from bayes_sd.cli.case_options import case_options, metric_option, prob_option
+from bayes_sd.cli.output import format_option, print_cases, print_json, print_prose, print_table
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -22,12 +21,7 @@ _TITLES = {
 @click.command("compare")
 @click.argument("fits", metavar="FIT...", nargs=-1, required=True)
 @click.option("--cases", metavar="FILE", help="A table with a row for each side, in place of lists.")
-@click.option(
-    "--metric",
-    default="latency",
-    show_default=True,
-    help="latency, ttft or tpot, each also with _p50, _p95 or _p99.",
-)
+@metric_option("latency, ttft or tpot, each also with _p50, _p95 or _p99.")
 @click.option("--price", multiple=True, metavar="GPU=PRICE", help="Per GPU-hour, such as H100=2.5,H200=3.2.")
 @click.option(
     "--threshold",
@@ -77,16 +71,16 @@ def command(
 def _print_text(found: Comparison) -> None:
     import pandas as pd
 
-    from bayes_sd.decisions.sentences import chance
+    from bayes_sd.decisions.sentences import chance, number, percent
 
     def interval(rows: pd.DataFrame, *names: str) -> list[str]:
-        return ["{:.3g} ({:.3g} to {:.3g})".format(*row) for row in rows[list(names)].to_numpy()]
+        return ["{} ({} to {})".format(*map(number, row)) for row in rows[list(names)].to_numpy()]
 
     print_prose(found.headline)
     click.echo()
     sides = found.sides.dropna(axis="columns", how="all")
     print_cases(sides, "table", "sides", always=("side", "measured"))
-    first, band = found.sides.side.iloc[0], f"median ({found.prob:.0%} interval)"
+    first, band = found.sides.side.iloc[0], f"median ({percent(found.prob)} interval)"
     for metric, rows in found.table.groupby("metric", sort=False):
         shown = pd.DataFrame(
             {
@@ -95,11 +89,11 @@ def _print_text(found: Comparison) -> None:
                 band: interval(rows, "median", "lower", "upper"),
                 f"ratio to {first}": interval(rows, "ratio", "ratio_lower", "ratio_upper"),
                 "best": rows.p_best.map(chance),
-                f"within {found.threshold * 100:g}%": rows.p_within_threshold.map(chance),
+                f"within {percent(found.threshold)}": rows.p_within_threshold.map(chance),
                 "overloaded": rows.p_overload.map(chance) if rows.p_overload.any() else None,
             }
         ).dropna(axis="columns", how="all")
-        shown.loc[rows.side == first, [f"ratio to {first}", f"within {found.threshold * 100:g}%"]] = "-"
+        shown.loc[rows.side == first, [f"ratio to {first}", f"within {percent(found.threshold)}"]] = "-"
         click.echo("\n" + _TITLES.get(str(metric), f"{metric} (seconds)"))
         print_table(shown, "table")
     click.echo(f"\nseconds of mean latency by phase, at {found.load} {found.table[found.load].iloc[0]:g}")

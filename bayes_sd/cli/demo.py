@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from bayes_sd.cli.fit import FAILED_CHECKS, seed_option
-from bayes_sd.cli.recommend import print_decision, print_prose
+from bayes_sd.cli.output import print_decision, print_prose
 from bayes_sd.cli.summary import print_summary
 from bayes_sd.errors import BayesSDWarning
 

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from bayes_sd.cli.case_options import metric_option
 from bayes_sd.cli.decision_options import decision_options
-from bayes_sd.cli.output import format_option, print_cases, print_json, print_table
-from bayes_sd.cli.recommend import print_prose
+from bayes_sd.cli.output import format_option, print_answer, print_cases, print_prose
 
 if TYPE_CHECKING:
     from bayes_sd.decisions.next import NextRuns
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 @click.option("--prompts", metavar="FILE", help="Your prompts, to put in the commands.")
 @click.option("--replicas", default="1", show_default=True, metavar="LIST", help="As in recommend.")
 @click.option("--risk", default="mean", show_default=True, help="As in recommend.")
-@click.option("--metric", default="latency", show_default=True, help="As in recommend.")
+@metric_option("As in recommend.")
 @format_option
 @decision_options()
 def command(fit: str, output_format: str, **options: Any) -> None:
@@ -39,13 +39,7 @@ def command(fit: str, output_format: str, **options: Any) -> None:
     from bayes_sd.api import load
 
     answer = load(fit).next(**options)
-    if output_format == "json":
-        print_json(answer.to_dict())
-    elif output_format == "csv":
-        click.echo(answer.decision, err=True)
-        print_table(answer.runs, "csv")
-    else:
-        _print(answer)
+    print_answer(answer, answer.runs, output_format, _print)
 
 
 def _print(answer: NextRuns) -> None:

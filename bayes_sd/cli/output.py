@@ -1,17 +1,25 @@
-"""Printing a table as text, CSV or JSON."""
+"""Printing tables and answers as text, CSV or JSON."""
 
 from __future__ import annotations
 
 import json
 import math
+import re
 import textwrap
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 import click
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from bayes_sd.decisions.next import NextRuns
+    from bayes_sd.decisions.plan import Plan
+    from bayes_sd.decisions.recommend import Recommendation
+
+_WIDTH = 110
+_UNBROKEN = re.compile(r"\d (?:ms\b|s\b|x )|k = |--\w+ ")
 
 format_option = click.option(
     "--format",
@@ -21,6 +29,33 @@ format_option = click.option(
     show_default=True,
     help="How to print the result.",
 )
+
+
+def print_answer[A: (Recommendation, Plan, NextRuns)](
+    answer: A, table: pd.DataFrame, output_format: str, print_text: Callable[[A], None]
+) -> None:
+    """As CSV, only its main `table` goes to the standard output."""
+    if output_format == "json":
+        print_json(answer.to_dict())
+    elif output_format == "csv":
+        click.echo(answer.decision, err=True)
+        if len(table.columns):
+            print_table(table, "csv")
+    else:
+        print_text(answer)
+
+
+def print_prose(text: str) -> None:
+    joined = _UNBROKEN.sub(lambda found: found[0].replace(" ", "\0"), text)
+    click.echo(
+        textwrap.fill(joined, _WIDTH, break_long_words=False, break_on_hyphens=False).replace("\0", " ")
+    )
+
+
+def print_decision(answer: Recommendation | Plan) -> None:
+    print_prose(answer.decision)
+    if answer.command:
+        click.echo(f"\n    {answer.command}")
 
 
 def print_table(table: pd.DataFrame, output_format: str) -> None:
@@ -51,14 +86,9 @@ def print_cases(table: pd.DataFrame, output_format: str, heading: str, *, always
         f"{name} {value:g}" if isinstance(value, float) else f"{name} {value}"
         for name, value in table[same].iloc[0].items()
     ]
-    click.echo(
-        heading
-        + "\n"
-        + textwrap.fill(
-            ", ".join(value.replace(" ", "\0") for value in values), 110, break_on_hyphens=False
-        ).replace("\0", " ")
-        + "\n"
-    )
+    unbroken = ", ".join(value.replace(" ", "\0") for value in values)
+    shared = textwrap.fill(unbroken, _WIDTH, break_on_hyphens=False).replace("\0", " ")
+    click.echo(f"{heading}\n{shared}\n")
     print_table(table.drop(columns=same).loc[:, lambda rest: (rest != "").any()], output_format)
 
 

@@ -1,10 +1,20 @@
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from bayes_sd.cli.decision_options import decision_options
-from bayes_sd.cli.output import format_option, print_json, print_table
-from bayes_sd.cli.recommend import print_prose
+from bayes_sd.cli.output import (
+    format_option,
+    print_answer,
+    print_decision,
+    print_prose,
+    print_table,
+)
+
+if TYPE_CHECKING:
+    from bayes_sd.decisions.plan import Plan
 
 
 @click.command("plan")
@@ -30,18 +40,14 @@ def command(fit: str, traffic: str, output_format: str, **options: Any) -> None:
     from bayes_sd.api import load
 
     answer = load(fit).plan(traffic, **options)
-    if output_format == "json":
-        print_json(answer.to_dict())
-        return
-    if output_format == "csv":
-        click.echo(answer.decision, err=True)
-        if answer.best is not None:
-            print_table(answer.hours, "csv")
-        return
-    print_prose(answer.decision)
+    print_answer(answer, answer.hours, output_format, _print)
+
+
+def _print(answer: Plan) -> None:
+    print_decision(answer)
     if answer.best is None:
         return
-    click.echo(f"\n    {answer.command}\n")
+    click.echo()
     for sentence in answer.details:
         print_prose(sentence)
     click.echo()

@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from bayes_sd.cli.case_options import case_options, prob_option
+from bayes_sd.cli.case_options import case_options, metric_option, prob_option
 from bayes_sd.cli.output import format_option, print_cases
 
 
@@ -11,7 +11,7 @@ from bayes_sd.cli.output import format_option, print_cases
 @click.argument("kind", default="bands")
 @click.option("-o", "--output", metavar="FILE", help="A .png, .svg or .pdf.  [default: KIND.png]")
 @click.option("--table", is_flag=True, help="Print the plot's numbers. It is then drawn only with -o.")
-@click.option("--metric", default="latency", show_default=True, help="Of the bands, as in `predict`.")
+@metric_option("Of the bands, as in `predict`.")
 @prob_option
 @format_option
 @case_options()
@@ -32,7 +32,7 @@ def command(
     from bayes_sd.api import load
     from bayes_sd.reporting.plots import chart_of
 
-    metric, table = metric.lower().removesuffix("_s"), table or output_format != "table"
+    table = table or output_format != "table"
     numbers = load(fit).plot_table(kind, metric=metric, prob=prob, **columns)
     if output is not None or not table:
         from bayes_sd.reporting.matplotlib_charts import draw

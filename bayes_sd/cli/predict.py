@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from bayes_sd.cli.case_options import case_options, prob_option
+from bayes_sd.cli.case_options import case_options, metric_option, prob_option
 from bayes_sd.cli.output import format_option, print_cases
 
 _UNITS = {
@@ -15,12 +15,7 @@ _UNITS = {
 @click.command("predict")
 @click.argument("fit")
 @click.option("--cases", metavar="FILE", help="A table of cases: run table rows without results.")
-@click.option(
-    "--metric",
-    default="latency",
-    show_default=True,
-    help="latency, ttft or tpot, each also with _p50, _p95 or _p99; speedup; batch; capacity.",
-)
+@metric_option("latency, ttft or tpot, each also with _p50, _p95 or _p99; speedup; batch; capacity.")
 @prob_option
 @click.option(
     "--plot", metavar="FILE", help="Also draw the bands over the measured runs: .png, .svg or .pdf."
@@ -42,7 +37,6 @@ def command(
     """
     from bayes_sd.api import load
 
-    metric = metric.lower().removesuffix("_s")
     fitted = load(fit)
     bands = fitted.predict(cases, metric=metric, prob=prob, **columns)
     if plot is not None:

@@ -1,14 +1,19 @@
 from __future__ import annotations
 
-import re
-import textwrap
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from bayes_sd.cli.case_options import prob_option
+from bayes_sd.cli.case_options import metric_option, prob_option
 from bayes_sd.cli.decision_options import decision_options
-from bayes_sd.cli.output import format_option, print_cases, print_json, print_table
+from bayes_sd.cli.output import (
+    format_option,
+    print_answer,
+    print_cases,
+    print_decision,
+    print_prose,
+    print_table,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -16,7 +21,6 @@ if TYPE_CHECKING:
     from bayes_sd.decisions.recommend import Recommendation
 
 _ROWS_SHOWN = 12
-_UNBROKEN = re.compile(r"\d (?:ms\b|s\b|x )|k = |--\w+ ")
 _SEARCHED = ("precision", "hardware", "gpus", "method", "k", "replicas", "cost")
 
 
@@ -35,7 +39,7 @@ _SEARCHED = ("precision", "hardware", "gpus", "method", "k", "replicas", "cost")
     show_default=True,
     help="What ranks candidates of one cost: mean, a quantile such as q90, or a CVaR such as cvar90.",
 )
-@click.option("--metric", default="latency", show_default=True, help="The time that --risk is taken of.")
+@metric_option("The time that --risk is taken of.")
 @click.option("--schedule", is_flag=True, help="Also give a k for each batch size.")
 @prob_option
 @format_option
@@ -49,24 +53,7 @@ def command(fit: str, output_format: str, **options: Any) -> None:
     from bayes_sd.api import load
 
     answer = load(fit).recommend(**options)
-    if output_format == "json":
-        print_json(answer.to_dict())
-    elif output_format == "csv":
-        click.echo(answer.decision, err=True)
-        print_table(answer.candidates, "csv")
-    else:
-        _print(answer)
-
-
-def print_prose(text: str) -> None:
-    joined = _UNBROKEN.sub(lambda found: found[0].replace(" ", "\0"), text)
-    click.echo(textwrap.fill(joined, 110, break_long_words=False, break_on_hyphens=False).replace("\0", " "))
-
-
-def print_decision(answer: Recommendation) -> None:
-    print_prose(answer.decision)
-    if answer.command:
-        click.echo(f"\n    {answer.command}")
+    print_answer(answer, answer.candidates, output_format, _print)
 
 
 def _print(answer: Recommendation) -> None:

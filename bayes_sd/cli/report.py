@@ -4,6 +4,7 @@ from typing import Any
 import click
 
 from bayes_sd.cli import recommend
+from bayes_sd.cli.output import print_decision
 from bayes_sd.errors import InputError
 
 _QUESTION = [parameter for parameter in recommend.command.params if parameter.name != "output_format"]
@@ -22,5 +23,5 @@ def command(fit: str, output: str, title: str | None, **options: Any) -> None:
 
     if Path(output).resolve() == Path(fit).resolve():
         raise InputError(f"-o {output} would overwrite the fit; name another file")
-    recommend.print_decision(load(fit).report(output, title=title, **options))
+    print_decision(load(fit).report(output, title=title, **options))
     click.echo(f"Saved {output}", err=True)

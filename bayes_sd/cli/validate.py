@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from bayes_sd.cli.case_options import metric_option
 from bayes_sd.cli.fit import prior_option, seed_option
 from bayes_sd.cli.inputs import input_options, load_runs, parse_settings
 from bayes_sd.cli.output import format_option, print_json, print_table
@@ -25,12 +26,7 @@ if TYPE_CHECKING:
     help="What each fold leaves out.",
 )
 @click.option("--fit", metavar="FILE", help="Do not fit: say whether RUNS have drifted from this saved fit.")
-@click.option(
-    "--metric",
-    default="latency",
-    show_default=True,
-    help="latency, ttft or tpot, or a percentile: latency_p95.",
-)
+@metric_option("latency, ttft or tpot, or a percentile: latency_p95.")
 @click.option("--folds", type=int, default=5, show_default=True, help="At most this many fits.")
 @click.option("--plot", metavar="FILE", help="Write the calibration plot.")
 @click.option(
@@ -69,7 +65,6 @@ def command(
         raise InputError("give the new runs to check too: bayes-sd validate fit.nc new.csv")
     if plot:
         check_writable(plot)
-    metric = metric.lower().removesuffix("_s")
     if fit:
         fitted = bayes_sd.load(fit)
         if inputs["catalogue"]:

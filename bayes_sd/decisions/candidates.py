@@ -17,13 +17,13 @@ from bayes_sd.model.batch_cap import fits_in_memory
 from bayes_sd.model.screening import SET_ASIDE
 from bayes_sd.model.setups import Setup, setups_of
 from bayes_sd.posterior import Posterior
-from bayes_sd.prediction.cases import complete_cases
+from bayes_sd.prediction.cases import complete_cases, values_of
+from bayes_sd.prediction.filling import STATED_ACCEPTANCE, spelling
 from bayes_sd.runs import CASE_COLUMNS
 from bayes_sd.runs.columns import canonical_value
 
 MAX_SETUPS, MAX_K = 2_000, 64
 _SEARCHED = ("hardware", "gpus", "precision", "engine", "method", "drafter", "k")
-_ACCEPTANCE = {"alpha", "acceptance_length", "acceptance_by_position"}
 _REQUESTS = ["input_tokens", "output_tokens", "output_tokens_sd"]
 _USUAL_GPUS, _USUAL_METHOD, _USUAL_K = (1, 2, 4, 8), "eagle3", 6
 
@@ -66,7 +66,7 @@ def find_candidates(
         if name == "alpha" and not 0 <= low <= high <= 1:
             raise InputError("alpha must be from 0 to 1. Divide a percentage by 100")
         given[name] = low if name == "alpha" else high
-    lists = {name: _listed(given.pop(name)) for name in _SEARCHED if name in given}
+    lists = {name: values_of(given.pop(name)) for name in _SEARCHED if name in given}
     fixed = {name: _single(name, value) for name, value in given.items()}
 
     messages: list[str] = []
@@ -92,12 +92,8 @@ def find_candidates(
     )
 
 
-def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-
-
 def _single(name: str, value: Any) -> Any:
-    values = _listed(value)
+    values = values_of(value)
     if name == "acceptance_by_position" and not any(isinstance(item, str) for item in values):
         return " ".join(map(str, values))
     if len(values) != 1:
@@ -124,7 +120,7 @@ def _cases(
     # Each drafter is completed once, at a k that no run has, so that every k gets the same acceptance.
     unmeasured_k = int(posterior.reach["ranges"]["*"]["k"][1]) + 1
     speculation = [
-        (drafter | {"k": ks[-1] if fixed.keys() & _ACCEPTANCE else unmeasured_k}, ks)
+        (drafter | {"k": ks[-1] if fixed.keys() & STATED_ACCEPTANCE else unmeasured_k}, ks)
         for drafter, ks in drafters
     ] + [({"method": "none", "k": 0}, [0])]
     rows = pd.DataFrame(
@@ -151,8 +147,7 @@ def _as_served(posterior: Posterior, model: str) -> str:
 
 
 def _model_key(posterior: Posterior, model: str) -> str:
-    entry = posterior.catalogue.llm(model)
-    return (entry.name if entry else model).lower()
+    return spelling(posterior.catalogue, "model", model)
 
 
 def _deployments(
@@ -172,14 +167,15 @@ def _deployments(
         alike = narrowed(own, "precision", [canonical_value("precision", str(precision))])
         alike = narrowed(alike, "engine", lists.get("engine", []))
         for hardware in lists.get("hardware") or sorted(set(narrowed(alike, "gpus", counts).hardware)):
-            gpu = posterior.catalogue.gpu(str(hardware))
-            here = alike[alike.hardware.str.lower() == (gpu.name if gpu else str(hardware)).lower()]
+            here = alike[
+                alike.hardware.str.lower() == spelling(posterior.catalogue, "hardware", str(hardware))
+            ]
             if is_measured and len(here):
                 usual = sorted(set(here.gpus))
             elif len(posterior.runs) and measured.gpus.nunique() == 1:
                 usual = [measured.gpus.iloc[0]]
             else:
-                usual = list(_USUAL_GPUS) if gpu else [1]
+                usual = list(_USUAL_GPUS) if posterior.catalogue.gpu(str(hardware)) else [1]
             for gpus in counts or usual:
                 engines = sorted(set(narrowed(here, "gpus", [gpus]).engine)) if is_measured else []
                 for engine in lists.get("engine") or engines or [None]:
@@ -208,10 +204,13 @@ def _drafters(
     if len(posterior.runs):
         runs = posterior.runs[(posterior.screened.status != SET_ASIDE) & (posterior.runs.k > 0)]
         largest = runs.groupby(["model", "method", "drafter"]).k.max().reset_index()
-        seen = [(_model_key(posterior, model), *rest) for model, *rest in largest.to_numpy().tolist()]  # type: ignore[misc]
+        seen = [
+            (_model_key(posterior, model), method, drafter, k)
+            for model, method, drafter, k in largest.itertuples(index=False)
+        ]
     model = _model_key(posterior, str(fixed["model"]))
     own = [(method, drafter) for target, method, drafter, _ in seen if target == model]
-    asked = bool(ks or "drafter" in lists or fixed.keys() & _ACCEPTANCE)
+    asked = bool(ks or "drafter" in lists or fixed.keys() & STATED_ACCEPTANCE)
     if not methods:
         named = [method for method, drafter in own if drafter in lists.get("drafter", [drafter])]
         methods = named or [method for method, _ in own]

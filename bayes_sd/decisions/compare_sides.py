@@ -1,30 +1,28 @@
-"""The sides of a comparison: what differs between them, on purpose or not, and what was never measured."""
+"""The sides of a comparison: their cases, made like for like, and their names."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from bayes_sd.errors import InputError
 from bayes_sd.model.reach import PARTS
 from bayes_sd.model.setups import Setup, setups_of
 from bayes_sd.posterior import Posterior
-from bayes_sd.prediction.cases import Cases, complete_cases, crossed, measured_choices, values_of
+from bayes_sd.prediction.cases import Cases, complete_cases, crossed, listed, stated, without_load
 from bayes_sd.prediction.caveats import extrapolations
+from bayes_sd.prediction.filling import Filler
 from bayes_sd.prediction.outcome import Predictor
 from bayes_sd.runs import CASE_COLUMNS, read_table
 from bayes_sd.runs.columns import ACCEPTANCE_COLUMNS, canonical_value
 
 MAX_SIDES = 24
-LOAD_COLUMNS = ("arrivals", "rps", "concurrency", "burstiness")
 _LENGTHS = ("input_tokens", "output_tokens", "output_tokens_sd")
 _SPECULATION = ("method", "drafter", "k")
+ABOUT_DRAFTING = frozenset({*_SPECULATION, *ACCEPTANCE_COLUMNS})
 _NEVER_MEASURED = {*PARTS, "deployment", "drafter", "baseline"}
-_WORDS = {"gpus": "number of GPUs", "method": "speculation method"}
 _NAMES = {
     **dict.fromkeys(("model", "hardware", "precision", "engine", "method", "drafter", "workload"), "{}"),
     "gpus": "x{}",
@@ -45,6 +43,11 @@ class Side:
         return self.predictor.posterior
 
     @property
+    def described(self) -> dict[str, Any]:
+        """The case, with one spelling for each GPU, model and precision."""
+        return self.case | {part: getattr(self.setup.deployment, part) for part in PARTS}
+
+    @property
     def measured(self) -> bool:
         """Whether the fit's own runs include this deployment, with this drafter or without any."""
         found = extrapolations(self.posterior, self.setup)
@@ -55,19 +58,20 @@ def sides_of(
     posteriors: Sequence[Posterior], cases: Cases, columns: Mapping[str, Any]
 ) -> tuple[list[Side], list[str]]:
     """The sides, and the columns by which the user told them apart."""
-    stated = _stated(len(posteriors), cases, columns)
-    owners = range(len(stated)) if len(posteriors) > 1 else [0] * len(stated)
-    varied = _differing(stated, CASE_COLUMNS)
+    asked = _asked(len(posteriors), cases, columns)
+    owners = range(len(asked)) if len(posteriors) > 1 else [0] * len(asked)
+    varied = differing_columns(asked, CASE_COLUMNS)
     if len(posteriors) == 1 and not varied:
         raise InputError(
             "say what to compare: two or more values of one option, such as --hardware H100,H200, or two fits"
         )
-    stated = [_without_idle_drafter(case) for case in stated]
-    _take_common_values([posteriors[owner] for owner in owners], stated)
+    asked = [_without_idle_drafter(case) for case in asked]
+    fillers = [Filler(posterior) for posterior in posteriors]
+    _take_common_values([fillers[owner] for owner in owners], asked)
     predictors = [Predictor(posterior) for posterior in posteriors]
     sides: dict[tuple[int, str], Side] = {}
     shared: dict[str, Any] = {}
-    for owner, case in zip(owners, stated, strict=True):
+    for owner, case in zip(owners, asked, strict=True):
         posterior, count = posteriors[owner], predictors[owner].draws.count
         completed = complete_cases(posterior, None, shared | case)
         (setup,) = setups_of(completed, posterior.catalogue, posterior.priors)
@@ -84,9 +88,9 @@ def sides_of(
     return _named(list(sides.values()), varied), varied
 
 
-def _stated(fits: int, cases: Cases, columns: Mapping[str, Any]) -> list[dict[str, Any]]:
+def _asked(fits: int, cases: Cases, columns: Mapping[str, Any]) -> list[dict[str, Any]]:
     table = read_table(cases) if isinstance(cases, str | Path) else cases
-    lists = {name: values_of(value) for name, value in columns.items() if value is not None}
+    lists = listed(columns)
     if fits > 1 and table is None:
         if uneven := [name for name, values in lists.items() if len(values) not in (1, fits)]:
             raise InputError(f"with {fits} fits, give {uneven[0]} once, or once for each fit in order")
@@ -107,11 +111,7 @@ def _stated(fits: int, cases: Cases, columns: Mapping[str, Any]) -> list[dict[st
 
 
 def _given(row: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: value
-        for name, value in row.items()
-        if name in CASE_COLUMNS and name not in LOAD_COLUMNS and not pd.isna(value) and value != ""
-    }
+    return without_load(stated(row))
 
 
 def _without_idle_drafter(case: dict[str, Any]) -> dict[str, Any]:
@@ -124,48 +124,43 @@ def _without_idle_drafter(case: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _take_common_values(posteriors: list[Posterior], cases: list[dict[str, Any]]) -> None:
+def _take_common_values(fillers: list[Filler], cases: list[dict[str, Any]]) -> None:
     """Like for like: a column left out takes the one value at which every side was measured."""
     unclear = []
     for column in (*PARTS, "k", "input_tokens", "output_tokens"):
-        open_sides = [pair for pair in zip(posteriors, cases, strict=True) if column not in pair[1]]
-        choices = [measured_choices(posterior, case, column) for posterior, case in open_sides]
+        open_sides = [pair for pair in zip(fillers, cases, strict=True) if column not in pair[1]]
+        choices = [filler.measured_choices(case, column) for filler, case in open_sides]
         common = [value for value in (choices or [[]])[0] if all(value in each for each in choices)]
-        if column == "k" and any(case.keys() & {*_SPECULATION, *ACCEPTANCE_COLUMNS} for case in cases):
+        if column == "k" and any(case.keys() & ABOUT_DRAFTING for case in cases):
             common = [k for k in common if k]
         if len(common) == 1 and common[0] != "":
             for _, case in open_sides:
                 case[column] = common[0]
         elif len(common) > 1 and column != "engine":
-            unclear.append(f"--{column.replace('_', '-')} ({', '.join(map(_text, common[:20]))})")
+            unclear.append(f"--{column.replace('_', '-')} ({', '.join(map(as_words, common[:20]))})")
     if unclear:
         raise InputError(f"the sides were measured in several ways, so choose: {'; '.join(unclear)}")
 
 
-def _differing(cases: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> list[str]:
-    return [name for name in columns if len({_text(case.get(name, "")) for case in cases}) > 1]
+def differing_columns(cases: Sequence[Mapping[str, Any]], columns: Sequence[str]) -> list[str]:
+    return [name for name in columns if len({as_words(case.get(name, "")) for case in cases}) > 1]
 
 
-def _text(value: Any) -> str:
+def as_words(value: Any) -> str:
     return f"{value:g}" if isinstance(value, int | float) else str(value)
 
 
-def _described(side: Side) -> dict[str, Any]:
-    """With one spelling for each GPU, model and precision."""
-    return side.case | {part: getattr(side.setup.deployment, part) for part in PARTS}
-
-
 def _named(sides: list[Side], varied: list[str]) -> list[Side]:
-    described = [_described(side) for side in sides]
-    columns = varied or _differing(described, (*PARTS, *_SPECULATION))
+    described = [side.described for side in sides]
+    columns = varied or differing_columns(described, (*PARTS, *_SPECULATION))
     if "gpus" in columns:
         columns = [*columns, "hardware"]
     columns = [name for name in dict.fromkeys((*PARTS, *CASE_COLUMNS)) if name in columns]
 
     def name_of(case: dict[str, Any]) -> str:
-        idle = case["method"] == "none" and not {*_SPECULATION, *ACCEPTANCE_COLUMNS}.isdisjoint(columns)
+        idle = case["method"] == "none" and not ABOUT_DRAFTING.isdisjoint(columns)
         parts = [
-            _NAMES.get(name, name + "={}").format(_text(case[name]))
+            _NAMES.get(name, name + "={}").format(as_words(case[name]))
             for name in columns
             if case.get(name, "") != "" and not (idle and name in _SPECULATION)
         ]
@@ -179,59 +174,3 @@ def _named(sides: list[Side], varied: list[str]) -> list[Side]:
             for number, name in enumerate(names, start=1)
         ]
     return [replace(side, name=name) for side, name in zip(sides, names, strict=True)]
-
-
-def never_measured(sides: list[Side]) -> list[str]:
-    if all(side.posterior.runs.empty for side in sides):
-        return [
-            "No side was measured by you: the figures come from other people's public benchmarks and from "
-            "the GPUs' data sheets."
-        ]
-    return [
-        f"{side.name} was never measured in this fit ({(side.setup.drafter or side.setup.deployment).label}"
-        f"{'' if side.setup.drafter else ', without speculation'}), so its figures are inferred."
-        for side in sides
-        if not side.measured
-    ]
-
-
-def confounding(sides: list[Side], varied: list[str]) -> list[str]:
-    """Where a difference may be due to something other than what the user compares."""
-    described = [_described(side) for side in sides]
-    differing = _differing(described, (*PARTS, "method", "k"))
-    if not {*_SPECULATION, *ACCEPTANCE_COLUMNS}.isdisjoint(varied):
-        differing = [name for name in differing if name in PARTS]
-    elif "method" in differing:
-        differing = [name for name in differing if name != "k"]
-    subject = varied or sorted(differing, key=lambda name: name != "hardware")[:1]
-    compared = " and ".join(_WORDS.get(name, name) for name in subject).capitalize()
-    messages = []
-    for name in differing:
-        if name not in subject:
-            values = "; ".join(
-                f"{side.name}: {_text(case[name]) or 'not stated'}"
-                for side, case in zip(sides, described, strict=True)
-            )
-            messages.append(
-                f"{compared} is confounded with {_WORDS.get(name, name)} ({values}). The figures compare "
-                "the whole deployments, and cannot say which of the two makes the difference."
-            )
-    # The sides may agree in a part that the runs behind them never did.
-    for part, other in itertools.permutations(("hardware", "engine", "precision"), 2):
-        if part in subject and other not in differing:
-            seen = [(side, found) for side in sides if (found := _measured_with(side, part, other))]
-            for (first, ours), (second, theirs) in itertools.combinations(seen, 2):
-                if ours.isdisjoint(theirs):
-                    messages.append(
-                        f"{part.capitalize()} is confounded with {other} in the runs: {first.name} was "
-                        f"measured only with {', '.join(sorted(ours))}, and {second.name} only with "
-                        f"{', '.join(sorted(theirs))}. Only the prior tells their effects apart."
-                    )
-                    break
-    return messages
-
-
-def _measured_with(side: Side, part: str, other: str) -> set[str]:
-    own = getattr(side.setup.deployment, part)
-    deployments = side.posterior.reach["deployments"].values()
-    return {parts[other] or "none stated" for parts in deployments if parts[part] == own}

@@ -7,7 +7,7 @@ import pandas as pd
 
 from bayes_sd.decisions.compare_draws import Contest
 from bayes_sd.decisions.compare_sides import Side
-from bayes_sd.decisions.sentences import chance
+from bayes_sd.decisions.sentences import chance, percent
 from bayes_sd.prediction.bands import band
 
 _SURE, _LIKELY = 0.9, 0.75
@@ -74,7 +74,7 @@ def _winner(
     if rival.p_overload > 0.5:
         detail = f"{rival.side} is probably overloaded there (chance {chance(rival.p_overload)})."
     elif ratio["lower"] > 0 and ratio["upper"] < math.inf:
-        detail += f" ({prob:.0%} interval {ratio['lower']:.3g} to {ratio['upper']:.3g})."
+        detail += f" ({percent(prob)} interval {ratio['lower']:.3g} to {ratio['upper']:.3g})."
     else:
         detail += (
             f" in the median, and the chance of overload is {chance(best.p_overload)} against "
@@ -83,7 +83,7 @@ def _winner(
     if p_same >= _SURE:
         return (
             f"{best.side} and {rival.side} are practically the same in {metric}: the chance that they are "
-            f"within {threshold * 100:g}% of each other is {chance(p_same)}."
+            f"within {percent(threshold)} of each other is {chance(p_same)}."
         )
     fastest = "faster" if len(times) == 2 else "the fastest"
     if best.p_best >= _LIKELY:
@@ -115,7 +115,10 @@ def _changes(by_load: pd.DataFrame, crossovers: pd.DataFrame, load: str, prob: f
         where = f" near {_load(near, load)}" if 0 < near < math.inf else " as the load grows"
         where += ", outside the measured loads" * ("batch" in change["extrapolates"].split())
         if change["lower"] > 0 and change["upper"] < math.inf:
-            verb, doubt = "overtakes", f"{prob:.0%} interval {change['lower']:.3g} to {change['upper']:.3g}"
+            verb, doubt = (
+                "overtakes",
+                f"{percent(prob)} interval {change['lower']:.3g} to {change['upper']:.3g}",
+            )
         else:
             verb, doubt = "may overtake", f"chance that they cross: {chance(change['p_crossover'])}"
         sentences.append(f"{change['after']} {verb} {change['before']}{where} ({doubt}).")

@@ -1,49 +1,34 @@
 """Which benchmarks would most improve what `recommend` answers, for their GPU-minutes."""
 
-import math
-import shlex
-from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from bayes_sd.decisions import vllm_args
-from bayes_sd.decisions.candidates import Candidates, find_candidates
+from bayes_sd.decisions.answers import as_plain_dict
+from bayes_sd.decisions.candidates import Candidates
 from bayes_sd.decisions.judging import Judge
 from bayes_sd.decisions.next_benchmarks import Run, Timing, possible_runs
+from bayes_sd.decisions.next_commands import servers_table, unlabelled
 from bayes_sd.decisions.next_stakes import contenders, stakes_of, with_possible_needs
 from bayes_sd.decisions.next_value import Outlook, Step, at_best, steps
-from bayes_sd.decisions.prices import Price, hourly_prices
+from bayes_sd.decisions.question import Question, is_auto
 from bayes_sd.decisions.ranking import Goal, rank
-from bayes_sd.decisions.recommend import choices_of
 from bayes_sd.decisions.risk import risk_measure
-from bayes_sd.decisions.sentences import NO_PRICES, chance
-from bayes_sd.decisions.slo import SLOs, check_confidence, parse_slos, time_metric
+from bayes_sd.decisions.sentences import chance, missing_prices, percent
+from bayes_sd.decisions.slo import time_metric
 from bayes_sd.errors import InputError
 from bayes_sd.model.setups import Setup
-from bayes_sd.posterior import Posterior
 from bayes_sd.prediction.caveats import caveats
-from bayes_sd.prediction.draws import DEFAULT_COUNT
 
 MAX_RUNS, LEAST_DRAWS = 20, 500
+# The least chance of a promise afterwards that makes runs worth suggesting.
 _WORTH_PROVING = 0.05
-PROMPTS_PLACEHOLDER = "YOUR_PROMPTS.txt"
-_URL, _OUTPUT = "http://127.0.0.1:8000", "next-runs.csv"
-_CASE = (
-    "model",
-    "hardware",
-    "gpus",
-    "precision",
-    "engine",
-    "method",
-    "drafter",
-    "k",
-    "input_tokens",
-    "output_tokens",
-)
+_DEPLOYMENT = ("model", "hardware", "gpus", "precision", "engine")
+_CASE = (*_DEPLOYMENT, "method", "drafter", "k", "input_tokens", "output_tokens")
 _COLUMNS = (*_CASE, "arrivals", "concurrency", "rps", "server", "gpu_minutes", "expected_regret")
 
 
@@ -66,46 +51,32 @@ class NextRuns:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            name: value.to_dict("records") if isinstance(value, pd.DataFrame) else value
-            for name, value in vars(self).items()
-        }
+        return as_plain_dict(self)
 
 
 def next_runs(
-    posterior: Posterior,
-    columns: Mapping[str, Any],
+    question: Question,
     *,
-    slo: SLOs = None,
-    confidence: float = 0.95,
-    replicas: Any = 1,
-    price: Price = None,
-    risk: str = "mean",
-    metric: str = "latency",
-    runs: int = 4,
-    tolerance: float = 0.01,
-    start_minutes: float = 3.0,
-    duration: float = 60.0,
-    prompts: str | None = None,
-    vllm_version: str | None = None,
-    draws: int = DEFAULT_COUNT,
+    replicas: Any,
+    risk: str,
+    metric: str,
+    runs: int,
+    tolerance: float,
+    timing: Timing,
+    prompts: str | Path | None,
 ) -> NextRuns:
-    check_confidence(confidence)
-    _check(runs, tolerance, start_minutes, duration, draws)
-    slos, version = parse_slos(slo), vllm_args.parse_version(vllm_version)
-    goal = Goal(confidence, time_metric(metric), risk_measure(risk), prob=0.9)
-    found = find_candidates(posterior, columns, version)
+    _check(runs, tolerance, timing, question.draws)
+    goal = Goal(question.confidence, time_metric(metric), risk_measure(risk), prob=0.9)
+    posterior, found = question.posterior, question.candidates
     if not found.setups:
         raise InputError(f"there is nothing to benchmark. {' '.join(found.warnings)}")
-    judge = Judge(posterior, found.demand, slos, draws)
-    prices = hourly_prices(price, [setup.deployment for setup in found.setups], posterior.catalogue)
-    choices = choices_of(judge, found, replicas, prices, confidence)
-    if str(replicas).strip().lower() == "auto":
+    judge, choices = question.judge, question.choices(replicas)
+    if is_auto(replicas):
         choices = with_possible_needs(judge, found.setups, choices)
     options = contenders(rank(judge, found.setups, choices, goal))
     stakes = stakes_of(judge, found.setups, options, goal)
 
-    pool = _pool(judge, found.setups, options, goal, Timing(start_minutes, duration))
+    pool = _pool(judge, found.setups, options, goal, timing)
     benchmarks = [run.benchmark for run in pool]
     now, best = Outlook.now(stakes), at_best(stakes, benchmarks)
     # A choice can be right and still not be known to be safe. Runs that would settle that are worth having.
@@ -123,14 +94,14 @@ def next_runs(
 
     table = _runs_table(found, pool, plan)
     chosen = {pool[step.benchmark].setup: None for step in plan}
-    messages = caveats(posterior) + found.warnings
-    if price is None and found.cases.hardware.nunique() > 1:
-        messages.append(NO_PRICES)
-    servers = _servers(found, list(chosen), table, prompts, duration, messages)
+    messages = caveats(posterior) + found.warnings + missing_prices(question)
+    servers = servers_table(found, list(chosen), table, prompts, timing.duration, messages)
     if len(posterior.runs):
-        messages += _unlabelled(found.cases.loc[list(chosen)], servers)
+        messages += unlabelled(found.cases.loc[list(chosen)], servers)
     for index in chosen:
-        messages += vllm_args.argument_warnings(found.setups[index], found.cases.model[index], version)
+        messages += vllm_args.argument_warnings(
+            found.setups[index], found.cases.model[index], question.version_to_run
+        )
     return NextRuns(
         decision=_decision(options.iloc[0], found, now, after, table, tolerance),
         stop=not plan,
@@ -143,12 +114,12 @@ def next_runs(
     )
 
 
-def _check(runs: int, tolerance: float, start_minutes: float, duration: float, draws: int) -> None:
+def _check(runs: int, tolerance: float, timing: Timing, draws: int) -> None:
     for name, value, least, most in (
         ("runs", runs, 1, MAX_RUNS),
         ("tolerance", tolerance, 0, 1),
-        ("start_minutes", start_minutes, 0, 600),
-        ("duration", duration, 1, 3600),
+        ("start_minutes", timing.start_minutes, 0, 600),
+        ("duration", timing.duration, 1, 3600),
     ):
         if not isinstance(value, int if name == "runs" else int | float) or not least <= value <= most:
             kind = "whole number" if name == "runs" else "number"
@@ -183,70 +154,6 @@ def _runs_table(found: Candidates, pool: list[Run], plan: list[Step]) -> pd.Data
     return pd.DataFrame(rows, columns=list(_COLUMNS)).astype({"gpus": int, "k": int, "server": int})
 
 
-def _servers(
-    found: Candidates,
-    chosen: list[int],
-    runs: pd.DataFrame,
-    prompts: str | None,
-    duration: float,
-    messages: list[str],
-) -> pd.DataFrame:
-    if prompts is None and any(found.setups[index].stated_survival() is None for index in chosen):
-        prompts = PROMPTS_PLACEHOLDER
-        messages.append(
-            f"Acceptance depends on the text: replace {prompts} in the commands with a file of your own "
-            "prompts, or name it with --prompts."
-        )
-    rows = []
-    for number, index in enumerate(chosen, start=1):
-        case, setup = found.cases.loc[index], found.setups[index]
-        rows.append(
-            (
-                number,
-                case.hardware,
-                setup.deployment.gpus,
-                vllm_args.serve_command(case.model, vllm_args.vllm_args(setup)),
-                _measure_command(case, setup, runs[runs.server == number], prompts, duration),
-            )
-        )
-    return pd.DataFrame(rows, columns=["server", "hardware", "gpus", "serve_command", "measure_command"])
-
-
-def _measure_command(
-    case: pd.Series, setup: Setup, runs: pd.DataFrame, prompts: str | None, duration: float
-) -> str:
-    """It labels the runs as the fit does, so that they count for this deployment."""
-    labels = {"hardware": case.hardware, "gpus": setup.deployment.gpus}
-    labels |= {"precision": case.precision, "engine": case.engine}
-    if setup.drafter:
-        labels |= {"method": case.method, "drafter": case.drafter}
-    if prompts:
-        labels["workload"] = case.workload
-    words = ["bayes-sd", "measure", _URL, "-o", _OUTPUT]
-    for name, value in labels.items():
-        words += ["--set", f"{name}={value}"] * (value != "")
-    words += ["--prompts", str(prompts)] if prompts else ["--input-tokens", str(math.ceil(case.input_tokens))]
-    words += ["--output-tokens", str(math.ceil(case.output_tokens))]
-    for name in ("concurrency", "rps"):
-        if amounts := sorted(runs[name].dropna()):
-            words += [
-                f"--{name}",
-                ",".join(np.format_float_positional(amount, trim="-") for amount in amounts),
-            ]
-    return shlex.join(words + ["--duration", f"{duration:g}"] * (duration != 60))
-
-
-def _unlabelled(cases: pd.DataFrame, servers: pd.DataFrame) -> list[str]:
-    """`measure` fills these columns in, and a blank in the earlier runs would keep the two apart."""
-    columns = ["engine", *["workload"] * bool(servers.measure_command.str.contains(" --prompts ").any())]
-    return [
-        f"Your runs name no {name}, and the new ones will. For them to count together, fit them all with "
-        f"--set {name}=NAME."
-        for name in columns
-        if (cases[name] == "").any()
-    ]
-
-
 def _decision(
     top: pd.Series, found: Candidates, now: Outlook, after: Outlook, runs: pd.DataFrame, tolerance: float
 ) -> str:
@@ -262,7 +169,7 @@ def _decision(
     if runs.empty:
         return (
             f"Stop: more runs won't change it. Today's choice ({choice}) has an expected regret of "
-            f"{now.regret:.1%}, and even many runs should take less than {tolerance * 100:g}% off."
+            f"{now.regret:.1%}, and even many runs should take less than {percent(tolerance)} off."
         )
     count, servers = len(runs), runs.server.nunique()
     advice = (

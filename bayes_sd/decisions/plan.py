@@ -5,27 +5,25 @@ draw comes down to one number, the highest rate at which a replica meets the SLO
 """
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from bayes_sd.decisions import sentences, vllm_args
-from bayes_sd.decisions.candidates import find_candidates
+from bayes_sd.decisions.answers import as_text
 from bayes_sd.decisions.judging import Judge
-from bayes_sd.decisions.prices import Price, hourly_prices
+from bayes_sd.decisions.plan_hours import cut_into_hours, hour_by_hour, hour_labels
+from bayes_sd.decisions.question import Question
 from bayes_sd.decisions.risk import risk_measure
 from bayes_sd.decisions.sizing import MAX_REPLICAS, safe_rates
-from bayes_sd.decisions.slo import SLOs, check_confidence, meets, parse_slos, strain
-from bayes_sd.decisions.traffic import Traffic, TrafficSource, read_traffic
-from bayes_sd.decisions.traffic_times import HOUR
+from bayes_sd.decisions.slo import meets, strain
+from bayes_sd.decisions.traffic import TrafficSource, read_traffic
 from bayes_sd.errors import InputError
-from bayes_sd.posterior import Posterior
 from bayes_sd.prediction.bands import quantiles, shown_columns
 from bayes_sd.prediction.caveats import caveats, extrapolations
-from bayes_sd.prediction.draws import DEFAULT_COUNT
 from bayes_sd.prediction.outcome import Outcome
 
 
@@ -43,7 +41,7 @@ class Plan:
     saving: dict[str, float] | None = None
 
     def __repr__(self) -> str:
-        return "\n".join([self.decision, *([self.command] if self.command else []), *self.details])
+        return as_text(self.decision, self.command, self.details)
 
     def to_dict(self) -> dict[str, Any]:
         """As `--format json` prints it, but that infinity and NaN stay numbers."""
@@ -60,35 +58,15 @@ class Plan:
         }
 
 
-class _Hours(NamedTuple):
-    """The curve, cut into pieces that each have one rate and lie within one hour of the clock."""
-
-    rps: np.ndarray
-    minutes: np.ndarray
-    hour: np.ndarray  # of each piece
-    starts: np.ndarray  # of each hour, as `Traffic.edges`
-    peaks: np.ndarray  # of each hour
-
-    def total(self, by_piece: np.ndarray | float = 1.0) -> np.ndarray:
-        """For each hour, weighted by the minutes."""
-        return np.bincount(self.hour, self.minutes * by_piece)
-
-
 def plan(
-    posterior: Posterior,
+    question: Question,
     traffic: TrafficSource,
-    columns: Mapping[str, Any],
     *,
-    slo: SLOs = None,
-    confidence: float = 0.95,
-    price: Price = None,
-    column: str | Iterable[str] | None = None,
-    min_replicas: int = 1,
-    spare: int = 0,
-    vllm_version: str | None = None,
-    draws: int = DEFAULT_COUNT,
+    column: str | Iterable[str] | None,
+    min_replicas: int,
+    spare: int,
 ) -> Plan:
-    check_confidence(confidence)
+    posterior, columns, confidence = question.posterior, question.columns, question.confidence
     for name, count in (("min_replicas", min_replicas), ("spare", spare)):
         if not isinstance(count, int) or not 0 <= count <= MAX_REPLICAS:
             raise InputError(f"{name} must be a whole number from 0 to {MAX_REPLICAS:,}, not {count!r}")
@@ -96,16 +74,14 @@ def plan(
         raise InputError(f"a plan takes its load from the traffic curve, so leave {stated[0]} out")
     if "closed" in str(columns.get("arrivals")).lower():
         raise InputError("a traffic curve is an open loop, so arrivals must be poisson or constant")
-    slos, version = parse_slos(slo), vllm_args.parse_version(vllm_version)
     curve = read_traffic(traffic, column)
-    hours = _by_hour(curve)
-    found = find_candidates(posterior, {**columns, "rps": float(hours.peaks.max())}, version)
+    hours = cut_into_hours(curve)
+    question = replace(question, columns={**columns, "rps": float(hours.peaks.max())})
+    found = question.candidates
     messages = curve.warnings + found.warnings
     if not (setups := found.setups):
         return Plan(sentences.NOTHING_FITS, caveats(posterior) + messages)
-    judge = Judge(posterior, found.demand, slos, draws)
-    prices = hourly_prices(price, [setup.deployment for setup in setups], posterior.catalogue)
-    each, lengths = np.where(np.isnan(prices), found.cases.gpus, prices), hours.total() / 60
+    judge, each, lengths = question.judge, question.replica_costs, hours.total() / 60
 
     def replicas(rate: float) -> np.ndarray:
         return np.maximum(np.ceil(hours.peaks / rate) + spare, min_replicas)
@@ -118,14 +94,14 @@ def plan(
     cases = shown_columns(found.cases).drop(columns="rps")
     if not (possible := [index for index in limits if cost(index, rates[index]) < math.inf]):
         idle = {index: judge.promised(setups[index], [MAX_REPLICAS]) for index in limits}
-        nearest = min(idle, key=lambda index: quantiles(strain(idle[index], slos), [confidence]).item())
+        nearest = min(idle, key=lambda index: quantiles(strain(idle[index], judge.slos), [confidence]).item())
         decision = _nothing_meets(judge, cases.iloc[nearest], idle[nearest], confidence)
         return Plan(decision, caveats(posterior, [extrapolations(posterior, setups[nearest])]) + messages)
 
     rows, tables = {}, {}
     for index in possible:
         counts = replicas(rates[index])
-        tables[index] = by_hour = _hour_by_hour(hours, counts, limits[index])
+        tables[index] = by_hour = hour_by_hour(hours, counts, limits[index])
         # The load that the average request meets, and the highest, as shares of the peak on one replica.
         loads = hours.rps / np.maximum(counts[hours.hour], 1)
         shares = judge.demand.high / np.array(
@@ -138,7 +114,7 @@ def plan(
             "max_replicas": int(counts.max()),
             "gpu_hours": float(counts @ lengths) * setups[index].deployment.gpus,
             "cost": cost(index, rates[index]),
-            "cost_unit": "GPU-hours" if price is None else "total",
+            "cost_unit": "GPU-hours" if question.price is None else "total",
             "p_slo": by_hour["p_slo"].min(),
             "violation_minutes": by_hour["violation_minutes"].sum(),
             "violation_minutes_one_lost": by_hour["violation_minutes_one_lost"].sum(),
@@ -151,12 +127,12 @@ def plan(
     table = cases.join(pd.DataFrame.from_dict(rows, orient="index"), how="inner")
     table = table.sort_values(["cost", "typical_latency_s"])
     best, setup, by_hour = table.iloc[0], setups[table.index[0]], pd.DataFrame(tables[table.index[0]])
-    by_hour.insert(0, "start", _labels(curve, hours.starts))
+    by_hour.insert(0, "start", hour_labels(curve, hours.starts))
     by_hour.insert(5, "cost", by_hour.replicas * lengths * each[table.index[0]])
 
     messages = caveats(posterior, [best.extrapolates.split()]) + messages
-    messages += vllm_args.argument_warnings(setup, best.model, version)
-    messages += sentences.assumptions(judge, setup, found.cases, columns, priced=price is not None)
+    messages += vllm_args.argument_warnings(setup, best.model, question.version_to_run)
+    messages += sentences.assumptions(question, setup)
     plain, saving = table.cost[table.k == 0], None
     if len(plain):
         saved = plain.min() - best.cost
@@ -166,52 +142,11 @@ def plan(
     return Plan(decision, messages, best, by_hour, table.reset_index(drop=True), details, command, saving)
 
 
-def _by_hour(curve: Traffic) -> _Hours:
-    origin, edges = curve.origin, curve.edges
-    past = 0.0 if origin is None else origin.minute * 60 + origin.second + origin.microsecond / 1e6
-    on_the_hour = np.arange(math.floor((edges[0] + past) / HOUR) + 1, math.ceil((edges[-1] + past) / HOUR))
-    starts = np.append(edges[0], on_the_hour * HOUR - past)
-    cuts = np.union1d(edges, starts)
-    rps, hour = (
-        curve.rps[np.searchsorted(edges, cuts[:-1], "right") - 1],
-        np.searchsorted(starts, cuts[:-1], "right") - 1,
-    )
-    return _Hours(
-        rps, np.diff(cuts) / 60, hour, starts, np.maximum.reduceat(rps, np.searchsorted(cuts, starts))
-    )
-
-
-def _labels(curve: Traffic, starts: np.ndarray) -> pd.DatetimeIndex | list[str]:
-    if curve.origin is not None:
-        return curve.origin + pd.to_timedelta(starts, unit="s")
-    minutes = (starts - min(starts[0], 0) // (24 * HOUR) * 24 * HOUR) // 60
-    return [f"{minute // 60:02.0f}:{minute % 60:02.0f}" for minute in minutes]
-
-
-def _hour_by_hour(hours: _Hours, replicas: np.ndarray, limits: np.ndarray) -> dict[str, np.ndarray]:
-    ordered = np.sort(limits)
-
-    def p_miss(rps: np.ndarray, count: np.ndarray) -> np.ndarray:
-        each = np.where(count > 0, rps / np.maximum(count, 1), np.inf)
-        # The margin keeps a rate that is exactly a limit from missing it by a rounding error.
-        return np.where(rps > 0, np.searchsorted(ordered, each * (1 - 1e-12)) / len(ordered), 0.0)
-
-    return {
-        "minutes": hours.total(),
-        "mean_rps": hours.total(hours.rps) / hours.total(),
-        "peak_rps": hours.peaks,
-        "replicas": replicas.astype(int),
-        "p_slo": 1 - p_miss(hours.peaks, replicas),
-        "violation_minutes": hours.total(p_miss(hours.rps, replicas[hours.hour])),
-        "p_slo_one_lost": 1 - p_miss(hours.peaks, replicas - 1),
-        "violation_minutes_one_lost": hours.total(p_miss(hours.rps, replicas[hours.hour] - 1)),
-    }
-
-
 def _nothing_meets(judge: Judge, nearest: pd.Series, idle: Outcome, confidence: float) -> str:
     medians = [f"; {name} is {sentences.seconds(np.median(idle.metric(name)))}" for name, _ in judge.slos]
     return (
-        f"Nothing meets this with {100 * confidence:g}% confidence, even on {MAX_REPLICAS:,} replicas. "
+        f"Nothing meets this with {sentences.percent(confidence)} confidence, "
+        f"even on {MAX_REPLICAS:,} replicas. "
         f"The nearest is {sentences.speculation(nearest)} on {nearest.gpus} x {nearest.hardware}: its chance "
         f"of {sentences.promise(judge.slos)} is {sentences.chance(meets(idle, judge.slos).mean())}"
         f"{''.join(medians)}."

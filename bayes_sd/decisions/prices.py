@@ -10,6 +10,8 @@ import numpy as np
 from bayes_sd.catalogue import Catalogue
 from bayes_sd.errors import InputError
 from bayes_sd.model.setups import Deployment
+from bayes_sd.prediction.cases import values_of
+from bayes_sd.prediction.filling import spelling
 
 Price = float | str | Mapping[str, float] | Iterable[str] | None
 
@@ -21,8 +23,7 @@ def hourly_prices(price: Price, targets: Sequence[Deployment], catalogue: Catalo
 
     @cache
     def key(name: str) -> str:
-        gpu = catalogue.gpu(name)
-        return (gpu.name if gpu else name).strip().lower()
+        return spelling(catalogue, "hardware", name).strip()
 
     prices: dict[str, float] = {}
     for name, typed in _pairs(price):
@@ -49,7 +50,6 @@ def hourly_prices(price: Price, targets: Sequence[Deployment], catalogue: Catalo
 def _pairs(price: Price) -> list[tuple[str, object]]:
     if isinstance(price, Mapping):
         return [(str(name), amount) for name, amount in price.items()]
-    texts = price if isinstance(price, Iterable) and not isinstance(price, str) else [price]
     # A comma before a digit is a decimal comma, to be refused rather than read as a second price.
-    parts = [part for text in texts for part in re.split(r",(?!\d+(?:,|$))", str(text))]
+    parts = [part for text in values_of(price) for part in re.split(r",(?!\d+(?:,|$))", str(text))]
     return [(name.strip(), amount) for name, _, amount in (part.rpartition("=") for part in parts)]

@@ -2,11 +2,12 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any
 
 from bayes_sd.errors import InputError
+from bayes_sd.prediction.cases import values_of
 
 _BETWEEN = re.compile(r"\s*(?:\.\.|:|–|\bto\b|(?<=\d)\s*-)\s*")
 
@@ -16,13 +17,10 @@ def bounds(value: Any, name: str, example: str) -> tuple[float, float]:
     if isinstance(value, Iterable) and not isinstance(value, str | tuple):
         items = list(islice(value, 2))
         value = items[0] if len(items) == 1 else value
-    ends = (
-        _BETWEEN.split(value.strip())
-        if isinstance(value, str)
-        else value
-        if isinstance(value, tuple)
-        else [value]
-    )
+    if isinstance(value, str):
+        ends: Sequence[Any] = _BETWEEN.split(value.strip())
+    else:
+        ends = value if isinstance(value, tuple) else [value]
     try:
         numbers = [float(end) for end in ends]
     except (TypeError, ValueError):
@@ -34,9 +32,8 @@ def bounds(value: Any, name: str, example: str) -> tuple[float, float]:
 
 def whole_numbers(value: Any, name: str, least: int, most: int) -> list[int]:
     """In order, from a number, a list, or text such as "1,2,4" or "1..8"."""
-    items = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     found: set[int] = set()
-    for item in items:
+    for item in values_of(value):
         for part in item.split(",") if isinstance(item, str) else [item]:
             low, high = bounds(part, name, "1..8")
             if low % 1 or high % 1 or low < least or high > most:

@@ -1,7 +1,6 @@
 """The cheapest way to serve a load within its SLOs, and how sure that is."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,22 +8,18 @@ import numpy as np
 import pandas as pd
 
 from bayes_sd.decisions import break_even, schedule, sentences, vllm_args
-from bayes_sd.decisions.candidates import Candidates, find_candidates
+from bayes_sd.decisions.answers import as_text
+from bayes_sd.decisions.candidates import Candidates
 from bayes_sd.decisions.judging import Judge, safe_rate
-from bayes_sd.decisions.prices import Price, hourly_prices
-from bayes_sd.decisions.ranges import whole_numbers
+from bayes_sd.decisions.question import Question
 from bayes_sd.decisions.ranking import Goal, rank
 from bayes_sd.decisions.risk import risk_measure
-from bayes_sd.decisions.sizing import MAX_REPLICAS, replicas_to_try, safe_rates
-from bayes_sd.decisions.slo import SLOs, check_confidence, parse_slos, time_metric
-from bayes_sd.errors import InputError
+from bayes_sd.decisions.sizing import MAX_REPLICAS, safe_rates
+from bayes_sd.decisions.slo import time_metric
 from bayes_sd.model.setups import Setup
-from bayes_sd.posterior import Posterior
 from bayes_sd.prediction.bands import band, shown_columns
 from bayes_sd.prediction.caveats import batch_is_beyond, caveats, extrapolations
-from bayes_sd.prediction.draws import DEFAULT_COUNT
 
-MAX_CANDIDATES = 50_000
 _BAND = ("median", "lower", "upper")
 
 
@@ -57,7 +52,7 @@ class Recommendation:
         return self.candidates[self.candidates.on_frontier].sort_values("cost")
 
     def __repr__(self) -> str:
-        return "\n".join([self.decision, *([self.command] if self.command else []), *self.details])
+        return as_text(self.decision, self.command, self.details)
 
     def to_dict(self) -> dict[str, Any]:
         """As `--format json` prints it, but that infinity and NaN stay numbers."""
@@ -83,103 +78,75 @@ class Recommendation:
 
 
 def recommend(
-    posterior: Posterior,
-    columns: Mapping[str, Any],
-    *,
-    slo: SLOs = None,
-    confidence: float = 0.95,
-    replicas: Any = 1,
-    price: Price = None,
-    risk: str = "mean",
-    metric: str = "latency",
-    schedule: bool = False,
-    vllm_version: str | None = None,
-    prob: float = 0.9,
-    draws: int = DEFAULT_COUNT,
+    question: Question, *, replicas: Any, risk: str, metric: str, schedule: bool, prob: float
 ) -> Recommendation:
-    check_confidence(confidence)
-    slos, version = parse_slos(slo), vllm_args.parse_version(vllm_version)
+    posterior, confidence = question.posterior, question.confidence
     goal = Goal(confidence, time_metric(metric), risk_measure(risk), prob)
-    found = find_candidates(posterior, columns, version)
+    found = question.candidates
     if not found.setups:
         nothing = pd.DataFrame({"cost": [], "meets_slo": [], "on_frontier": []}, dtype=bool)
         messages = caveats(posterior) + found.warnings
         return Recommendation(sentences.NOTHING_FITS, nothing, messages, limited_by="memory")
-    judge = Judge(posterior, found.demand, slos, draws)
-    prices = hourly_prices(price, [setup.deployment for setup in found.setups], posterior.catalogue)
-    ranked = rank(judge, found.setups, choices_of(judge, found, replicas, prices, confidence), goal)
-    table = _described(judge, found, ranked, prices)
+    judge = question.judge
+    ranked = rank(judge, found.setups, question.choices(replicas), goal)
+    table = _described(question, ranked)
 
     top, setup = table.iloc[0], found.setups[ranked.setup.iloc[0]]
-    extras: dict[str, Any] = {"max_safe_rps": safe_rate(judge.rate_limits(setup), confidence) * top.replicas}
+    safe_rps = safe_rate(judge.rate_limits(setup), confidence) * top.replicas
     messages = caveats(posterior, [top.extrapolates.split()]) + found.warnings
-    messages += sentences.assumptions(judge, setup, found.cases, columns, priced=price is not None)
-    # The reference's runs say nothing of the user's version.
-    version = version or (vllm_args.NEWEST if posterior.runs.empty else None)
-    details = sentences.rivals(table) + sentences.safe_rate(extras["max_safe_rps"], top, judge)
+    messages += sentences.assumptions(question, setup)
+    details = sentences.rivals(table) + sentences.safe_rate(safe_rps, judge)
+    command = limited_by = even = scheduled = None
     if top.meets_slo:
-        extras["command"] = vllm_args.serve_command(top.model, top.vllm_args)
-        messages += vllm_args.argument_warnings(setup, top.model, version)
+        command = vllm_args.serve_command(top.model, top.vllm_args)
+        messages += vllm_args.argument_warnings(setup, top.model, question.version_to_run)
         if table.replicas.max() == 1 and table.cost.min() < top.cost and not judge.demand.closed:
             details.append("Only one replica was tried. Several smaller ones may cost less: --replicas auto.")
     else:
-        extras["limited_by"] = sentences.limiting(top, slos, confidence)
-        details += _more_replicas(judge, found, top, extras["max_safe_rps"], confidence)
+        limited_by = sentences.limiting(top, question.slos, confidence)
+        details += _more_replicas(judge, found, top, safe_rps, confidence)
         if top.p_slo >= 0.5:
             details.append("It more likely works than not, and further runs may settle that: see `next`.")
 
     # Where speculation off wins, these are about the best speculation on the same servers.
-    here = [
-        index for index, other in enumerate(found.setups) if other.k and other.deployment == setup.deployment
-    ]
-    drafting = [
-        (row, found.setups[ranked.setup.iloc[row]])
-        for row in np.flatnonzero((ranked.replicas == top.replicas) & ranked.setup.isin(here))
-    ]
-    if drafting:
+    if drafting := _drafting_on_the_first_servers(found.setups, ranked):
         row, drafted = drafting[0]
-        extras["break_even"] = _break_even(judge, drafted, int(top.replicas), prob)
-        details += sentences.break_even(table.iloc[row], extras["break_even"], prob)
+        even = _break_even(judge, drafted, int(top.replicas), prob)
+        details += sentences.break_even(table.iloc[row], even, prob)
         ks = [other.k for _, other in drafting if other.drafter == drafted.drafter]
-        if (
-            top.meets_slo
-            and top.k == max(ks)
-            and "k" not in {name for name in columns if columns[name] is not None}
-        ):
+        if top.meets_slo and top.k == max(ks) and question.columns.get("k") is None:
             details.append(f"k = {top.k} is the largest that was tried; --k 1..{2 * top.k} tries more.")
         if schedule:
-            extras["schedule"] = _schedule(judge, drafted, ks, top, goal, version, messages)
-            details += sentences.schedule(extras["schedule"], top, judge, confidence)
+            scheduled = _schedule(judge, drafted, ks, top, goal, question.version_to_run, messages)
+            details += sentences.schedule(scheduled, top, judge, confidence)
     elif schedule:
         messages.append("There is no schedule, since no candidate on these servers has a drafter.")
-    messages += sentences.sampling_doubt(table, confidence, draws)
     return Recommendation(
-        sentences.decision(top, judge, goal, extras.get("limited_by")), table, messages, details, **extras
+        decision=sentences.decision(top, judge, goal, limited_by),
+        candidates=table,
+        warnings=messages + sentences.sampling_doubt(table, confidence, question.draws),
+        details=details,
+        command=command,
+        limited_by=limited_by,
+        max_safe_rps=safe_rps,
+        break_even=even,
+        schedule=scheduled,
     )
 
 
-def choices_of(
-    judge: Judge, found: Candidates, replicas: Any, prices: np.ndarray, confidence: float
-) -> pd.DataFrame:
-    costs = np.where(np.isnan(prices), found.cases.gpus, prices)
-    if isinstance(replicas, str) and replicas.strip().lower() == "auto":
-        if judge.demand.closed:
-            raise InputError("--replicas auto needs a request rate, --rps; a closed loop always keeps up")
-        counts = replicas_to_try(judge, found.setups, costs, confidence)
-    else:
-        counts = [whole_numbers(replicas, "replicas", 1, MAX_REPLICAS)] * len(found.setups)
-    if (total := sum(map(len, counts))) > MAX_CANDIDATES:
-        raise InputError(
-            f"{total:,} candidates are past the limit of {MAX_CANDIDATES:,}; try --replicas auto"
-        )
-    owners, each = np.repeat(np.arange(len(counts)), list(map(len, counts))), np.concatenate(counts)
-    # Rounded, so that 3 x 0.1 and 1 x 0.3 are one cost.
-    return pd.DataFrame({"setup": owners, "replicas": each, "cost": (costs[owners] * each).round(9)})
+def _drafting_on_the_first_servers(setups: list[Setup], ranked: pd.DataFrame) -> list[tuple[int, Setup]]:
+    """Each one's place in the ranking, and its setup."""
+    owners, replicas = ranked.setup.to_numpy(), ranked.replicas.to_numpy()
+    alike = np.array([setup.k > 0 and setup.deployment == setups[owners[0]].deployment for setup in setups])
+    return [
+        (row, setups[owners[row]])
+        for row in np.flatnonzero(alike[owners] & (replicas == replicas[0])).tolist()
+    ]
 
 
-def _described(judge: Judge, found: Candidates, ranked: pd.DataFrame, prices: np.ndarray) -> pd.DataFrame:
+def _described(question: Question, ranked: pd.DataFrame) -> pd.DataFrame:
     """Each row is the case of one replica, so that `predict` takes it as it is."""
-    ranked = ranked.reset_index(drop=True)
+    judge, found, ranked = question.judge, question.candidates, ranked.reset_index(drop=True)
     owners = ranked.setup.to_numpy()
     cases = shown_columns(found.cases).iloc[owners].reset_index(drop=True)
     share = judge.load(ranked.replicas.to_numpy()).amounts
@@ -195,7 +162,7 @@ def _described(judge: Judge, found: Candidates, ranked: pd.DataFrame, prices: np
     return pd.concat(
         [
             cases.assign(replicas=ranked.replicas, total_gpus=ranked.replicas * cases.gpus),
-            ranked[["cost"]].assign(cost_unit="GPUs" if np.isnan(prices).any() else "per hour"),
+            ranked[["cost"]].assign(cost_unit="GPUs" if question.price is None else "per hour"),
             ranked.drop(columns=["setup", "replicas", "cost", "strain", "batch"]).rename(
                 columns={"risk": "risk_s"}
             ),

@@ -1,12 +1,13 @@
 """A recommendation in the user's words."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
 from bayes_sd.decisions.judging import MOST_DRAWS, Judge
+from bayes_sd.decisions.question import Question
 from bayes_sd.decisions.ranking import Goal
 from bayes_sd.decisions.slo import SLO
 from bayes_sd.model.setups import Setup
@@ -14,7 +15,6 @@ from bayes_sd.prediction.bands import without_speculation
 from bayes_sd.prediction.caveats import extrapolations
 
 NOTHING_FITS = "Nothing meets this: the model fits in none of these GPUs' memory. Give more --gpus."
-NO_PRICES = "Without --price, every GPU type is taken to cost the same."
 SLOWER_GRAPHS = (
     "In vLLM 0.24 to 0.33, a schedule makes the older model runner drop to piecewise CUDA graphs. "
     "That slows every tier and is not in these figures: measure it before you rely on it."
@@ -33,10 +33,15 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
+def percent(share: float) -> str:
+    """For one that the user chose, so with all its digits: a 99.5% band is no 100% band."""
+    return f"{100 * share:g}%"
+
+
 def seconds(value: float) -> str:
-    return (
-        "overload" if math.isinf(value) else f"{number(value)} s" if value >= 1 else f"{value * 1e3:.3g} ms"
-    )
+    if math.isinf(value):
+        return "overload"
+    return f"{number(value)} s" if round(value, 3) >= 1 else f"{number(value * 1e3)} ms"
 
 
 def speculation(row: pd.Series) -> str:
@@ -61,7 +66,7 @@ def _load(judge: Judge) -> str:
 
 def _latency(row: pd.Series, metric: str, prob: float) -> str:
     median, lower, upper = (seconds(row[f"{metric}_s_{part}"]) for part in ("median", "lower", "upper"))
-    return f"{median} ({prob:.0%} band: {lower} to {upper})"
+    return f"{median} ({percent(prob)} band: {lower} to {upper})"
 
 
 def decision(top: pd.Series, judge: Judge, goal: Goal, limited_by: str | None) -> str:
@@ -77,7 +82,7 @@ def decision(top: pd.Series, judge: Judge, goal: Goal, limited_by: str | None) -
     if limited_by != "capacity":
         limit = f"{limited_by} limits it, at {_latency(top, str(limited_by), goal.prob)}"
     return (
-        f"Nothing meets this at {_load(judge)} with {100 * goal.confidence:g}% confidence. "
+        f"Nothing meets this at {_load(judge)} with {percent(goal.confidence)} confidence. "
         f"The nearest is {what}: {odds}; {limit}."
     )
 
@@ -120,7 +125,7 @@ def rivals(table: pd.DataFrame) -> list[str]:
     return found
 
 
-def safe_rate(rate: float, top: pd.Series, judge: Judge) -> list[str]:
+def safe_rate(rate: float, judge: Judge) -> list[str]:
     traffic = " of Poisson traffic" * bool(judge.demand.closed)
     return [f"Its highest safe rate is {number(rate)} requests/s{traffic}."] if rate else []
 
@@ -133,7 +138,7 @@ def break_even(row: pd.Series, found: dict[str, Any], prob: float) -> list[str]:
         load = "pays at no rate"
     else:
         upper = "never" if math.isinf(rate["upper"]) else number(rate["upper"])
-        interval = f"{prob:.0%} band: {number(rate['lower'])} to {upper}"
+        interval = f"{percent(prob)} band: {number(rate['lower'])} to {upper}"
         load = f"stops paying above {number(rate['median'])} requests/s ({interval})"
     if math.isinf(alpha["median"]):
         acceptance = "even full acceptance is probably too little"
@@ -163,19 +168,22 @@ def schedule(found: dict[str, Any] | None, top: pd.Series, judge: Judge, confide
     ]
 
 
-def assumptions(
-    judge: Judge, setup: Setup, cases: pd.DataFrame, columns: Mapping[str, Any], *, priced: bool
-) -> list[str]:
-    """What choosing `setup` among the `cases` rests on, that neither the runs nor the `columns` say."""
+def missing_prices(question: Question) -> list[str]:
+    if question.price is None and question.candidates.cases.hardware.nunique() > 1:
+        return ["Without --price, every GPU type is taken to cost the same."]
+    return []
+
+
+def assumptions(question: Question, setup: Setup) -> list[str]:
+    """What choosing `setup` rests on, that neither the runs nor the question say."""
     found = []
-    if setup.k and "baseline" in extrapolations(judge.posterior, without_speculation(setup)):
+    if setup.k and "baseline" in extrapolations(question.posterior, without_speculation(setup)):
         found.append(
             "This deployment was never measured without speculation, so the gain over that is inferred."
         )
-    if not priced and cases.hardware.nunique() > 1:
-        found.append(NO_PRICES)
-    has_tail = any(slo.metric in ("latency_p95", "latency_p99") for slo in judge.slos)
-    if has_tail and not setup.output_tokens_sd > 0 and columns.get("output_tokens_sd") is None:
+    found += missing_prices(question)
+    has_tail = any(slo.metric in ("latency_p95", "latency_p99") for slo in question.slos)
+    if has_tail and not setup.output_tokens_sd > 0 and question.columns.get("output_tokens_sd") is None:
         found.append(
             "Every reply is taken to have the same length. If yours vary, the latency's tail is longer: "
             "give --output-tokens-sd."
@@ -194,5 +202,5 @@ def sampling_doubt(table: pd.DataFrame, confidence: float, draws: int) -> list[s
     advice = " More --draws, here and in the fit, would narrow it." * (draws < MOST_DRAWS)
     return [
         f"Monte Carlo error could change the choice: {speculation(row)} on {servers(row)} has a chance of "
-        f"{row.p_slo:.1%} ± {2 * row.p_slo_error:.1%}, against the {100 * confidence:g}% asked.{advice}"
+        f"{row.p_slo:.1%} ± {2 * row.p_slo_error:.1%}, against the {percent(confidence)} asked.{advice}"
     ]

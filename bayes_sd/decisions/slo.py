@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bayes_sd.errors import InputError
+from bayes_sd.prediction.cases import values_of
 from bayes_sd.prediction.outcome import TIME_METRICS, Outcome
 
 _SECONDS = {"ms": 1e-3, "msec": 1e-3, "s": 1.0, "sec": 1.0, "secs": 1.0, "seconds": 1.0, "min": 60.0}
@@ -32,15 +33,8 @@ def parse_slos(given: SLOs) -> list[SLO]:
     """From "latency_p95<2s", several of those, or {"latency_p95": 2}. A metric keeps its tightest limit."""
     if isinstance(given, Mapping):
         given = [f"{metric}<{seconds}s" for metric, seconds in given.items()]
-    texts = (
-        []
-        if given is None
-        else [given]
-        if isinstance(given, str) or not isinstance(given, Iterable)
-        else given
-    )
     limits: dict[str, float] = {}
-    for text in texts:
+    for text in [] if given is None else values_of(given):
         for part in re.split(r"[,;&]+(?=\s*[a-z])|\s+and\s+", str(text)[:1000].lower()):
             metric, seconds = _parse(part.strip())
             limits[metric] = min(seconds, limits.get(metric, math.inf))
@@ -70,11 +64,6 @@ def time_metric(name: str) -> str:
         if set(metric.split("_")) == words:
             return metric
     raise InputError(f"no metric is named {name!r}; choose from {', '.join(TIME_METRICS)}")
-
-
-def check_confidence(confidence: float) -> None:
-    if not isinstance(confidence, int | float) or not 0 < confidence < 1:
-        raise InputError(f"confidence must be between 0 and 1, such as 0.95, not {confidence!r}")
 
 
 def meets(outcome: Outcome, slos: Sequence[SLO]) -> np.ndarray:

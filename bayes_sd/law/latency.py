@@ -82,13 +82,3 @@ def expert_coverage(share_per_token: Array, tokens: Array) -> Array:
 def open_loop_latency(c1: Array, c2: Array, rate: Array, variability: Array = 1.0) -> Array:
     """The straight law under Little's law, below capacity. `variability`: 1 for Poisson, 0 for even gaps."""
     return (c1 + variability * c2) / (1 - rate * c2)
-
-
-def speedup(r1: Array, r2: Array, utilisation: Array) -> Array:
-    """Latency off over latency on, from the on/off ratios of C1 and C2, at utilisation λ·C2_off."""
-    return (1 + (1 - r2) * utilisation / (1 - utilisation)) / r1
-
-
-def break_even(r1: Array, r2: Array) -> Array:
-    """The utilisation at which `speedup` is 1."""
-    return (1 - r1) / (r2 - r1)

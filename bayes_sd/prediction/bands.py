@@ -1,21 +1,24 @@
 """Posterior predictive bands for a table of cases."""
 
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from bayes_sd.errors import BayesSDWarning, InputError
+from bayes_sd.errors import InputError
 from bayes_sd.law.load import variability
 from bayes_sd.model.setups import Setup, setups_of
 from bayes_sd.posterior import Posterior
-from bayes_sd.prediction.caveats import caveats, extrapolations
+from bayes_sd.prediction.caveats import caveats, does_not_fit, extrapolations, warn
+from bayes_sd.prediction.curves import Curve
 from bayes_sd.prediction.outcome import TIME_METRICS, Load, Outcome, Predictor, capacity
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 METRICS = (*TIME_METRICS, "speedup", "batch", "capacity")
 _LOADS_AT_ONCE = 32
@@ -84,40 +87,18 @@ def simulate(
     if metric not in METRICS:
         raise InputError(f"no metric is named {metric!r}; choose from {', '.join(METRICS)}")
     posterior = predictor.posterior
-    if (
-        metric != "capacity"
-        and (
-            cases.rps.isna() & cases.concurrency.isna() | cases.rps.isna() & (cases.arrivals != "closed")
-        ).any()
-    ):
+    has_load = cases.rps.notna() | (cases.concurrency.notna() & (cases.arrivals == "closed"))
+    if metric != "capacity" and not has_load.all():
         raise InputError("say what the load is: --rps for a request rate, or --concurrency for a closed loop")
     for rows, setup, load in grouped_loads(posterior, cases):
         curve = predictor.curve(setup, new_run=new_run)
         if not curve.fits:
-            target = setup.deployment
-            message = (
-                f"{target.model} at {target.precision} does not fit in {target.gpus} x {target.hardware} "
-                f"with a request of {setup.input_tokens + setup.output_tokens:,.0f} tokens; give more --gpus"
-            )
-            warnings.warn(message, BayesSDWarning, stacklevel=4)
+            warn([_too_large(setup)])
         if metric == "capacity":
-            caps = (
-                np.nan_to_num(load.amounts, nan=math.inf, posinf=math.inf)
-                if load.closed
-                else np.full(len(rows), load.client_cap)
-            )
-            values = np.array([capacity(curve, cap) for cap in caps])
-            p_overload = (values <= (0 if load.closed else np.nan_to_num(load.amounts)[:, None])).mean(axis=1)
-            batches = np.minimum(np.median(curve.cap), caps)
+            values, p_overload, batches = _capacities(curve, load)
         else:
             outcome = Outcome(predictor, curve, load)
-            values = (
-                outcome.running
-                if metric == "batch"
-                else speedup(predictor, outcome)
-                if metric == "speedup"
-                else outcome.metric(metric)
-            )
+            values = _values(predictor, outcome, metric)
             p_overload, batches = outcome.overloaded.mean(axis=1), np.median(outcome.running, axis=1)
         extrapolated = [extrapolations(posterior, setup, batch) for batch in batches]
         if metric == "speedup" and "baseline" in extrapolations(posterior, without_speculation(setup)):
@@ -125,7 +106,28 @@ def simulate(
         yield Simulated(rows, values, p_overload, extrapolated)
 
 
-def speedup(predictor: Predictor, on: Outcome) -> np.ndarray:
+def _too_large(setup: Setup) -> str:
+    tokens = setup.input_tokens + setup.output_tokens
+    return f"{does_not_fit(setup.deployment)} with a request of {tokens:,.0f} tokens; give more --gpus"
+
+
+def _capacities(curve: Curve, load: Load) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each load, which may be NaN: the draws, the chance of overload, and the batch at capacity."""
+    if load.closed:
+        caps, rates = np.where(np.isnan(load.amounts), math.inf, load.amounts), np.zeros(len(load.amounts))
+    else:
+        caps, rates = np.full(len(load.amounts), load.client_cap), np.nan_to_num(load.amounts)
+    values = np.array([capacity(curve, cap) for cap in caps])
+    return values, (values <= rates[:, None]).mean(axis=1), np.minimum(np.median(curve.cap), caps)
+
+
+def _values(predictor: Predictor, outcome: Outcome, metric: str) -> np.ndarray:
+    if metric == "speedup":
+        return _speedup(predictor, outcome)
+    return outcome.running if metric == "batch" else outcome.metric(metric)
+
+
+def _speedup(predictor: Predictor, on: Outcome) -> np.ndarray:
     """Mean latency off over on. Where both are overloaded, the ratio of the rates that they get through."""
     off = predictor.outcome(without_speculation(on.curve.setup), on.load, new_run=on.curve.new_run)
     with np.errstate(invalid="ignore", divide="ignore"):
@@ -145,11 +147,7 @@ def predict(
         and cases.rps.isna().all()
         and cases.concurrency.isna().all()
     ):
-        warnings.warn(
-            "no load was given, so it is taken to be one request at a time; give --rps",
-            BayesSDWarning,
-            stacklevel=3,
-        )
+        warn(["no load was given, so it is taken to be one request at a time; give --rps"])
         cases = cases.assign(arrivals="closed", concurrency=1.0)
     found = {name: np.empty(len(cases)) for name in ("median", "lower", "upper", "p_overload")}
     extrapolated: list[list[str]] = [[]] * len(cases)
@@ -158,9 +156,27 @@ def predict(
             found[name][part.rows] = values
         for row, names in zip(part.rows, part.extrapolated, strict=True):
             extrapolated[row] = names
-    for message in caveats(posterior, extrapolated):
-        warnings.warn(message, BayesSDWarning, stacklevel=3)
+    warn(caveats(posterior, extrapolated))
     return shown_columns(cases).assign(**found, extrapolates=[" ".join(names) for names in extrapolated])
+
+
+def labelled_draws(
+    posterior: Posterior, cases: pd.DataFrame, *, metric: str, new_run: bool
+) -> "xr.DataArray":
+    """The draws behind `predict`, as case × sample."""
+    import xarray as xr
+
+    predictor = Predictor(posterior)
+    values, extrapolated = np.empty((len(cases), predictor.draws.count)), []
+    for part in simulate(predictor, cases, metric, new_run=new_run):
+        values[part.rows] = part.values
+        extrapolated += part.extrapolated
+    warn(caveats(posterior, extrapolated))
+    shown = shown_columns(cases)
+    coords = {
+        name: ("case", shown[name].to_numpy()) for name in shown if name not in ("case", "sample", metric)
+    }
+    return xr.DataArray(values, coords, ("case", "sample"), metric)
 
 
 def shown_columns(cases: pd.DataFrame) -> pd.DataFrame:

@@ -15,7 +15,7 @@ from bayes_sd.prediction.bands import band
 from bayes_sd.prediction.curves import BATCHES, Curves
 from bayes_sd.prediction.outcome import Outcome
 
-_MEANINGS = {
+_UNITS = {
     "c1_prefill": "s per request",
     "c2_prefill": "s per request and request in flight",
     "c1_verify": "s per round",
@@ -29,20 +29,8 @@ _MEANINGS = {
     "c2_round": "s per round and request in flight, whatever k is",
     "acceptance_length": "tokens per round",
 }
-COLUMNS = [
-    "model",
-    "precision",
-    "hardware",
-    "gpus",
-    "engine",
-    "params_b",
-    "method",
-    "drafter",
-    "workload",
-    "k",
-    "input_tokens",
-    "output_tokens",
-]
+_DEPLOYMENT = ["model", "precision", "hardware", "gpus", "engine", "params_b"]
+_COLUMNS = [*_DEPLOYMENT, "method", "drafter", "workload", "k", "input_tokens", "output_tokens"]
 
 
 def cost_table(posterior: Posterior, prob: float, cases: pd.DataFrame | None = None) -> pd.DataFrame:
@@ -79,12 +67,12 @@ def cost_table(posterior: Posterior, prob: float, cases: pd.DataFrame | None = N
                 for k, length in enumerate(1 + np.cumsum(curves.survival(unstated), axis=0), start=1):
                     quantities.append((row, {"k": k}, {"acceptance_length": length}))
         for row, changes, values in quantities:
-            described = runs.iloc[row][COLUMNS].to_dict() | lengths | changes
+            described = runs.iloc[row][_COLUMNS].to_dict() | lengths | changes
             rows += [
-                described | {"quantity": name, **band(draws, prob), "unit": _MEANINGS[name]}
+                described | {"quantity": name, **band(draws, prob), "unit": _UNITS[name]}
                 for name, draws in values.items()
             ]
-    table = pd.DataFrame(rows, columns=[*COLUMNS, "quantity", "median", "lower", "upper", "unit"])
+    table = pd.DataFrame(rows, columns=[*_COLUMNS, "quantity", "median", "lower", "upper", "unit"])
     return table.astype({"median": float, "lower": float, "upper": float, "gpus": int})
 
 
@@ -101,7 +89,7 @@ def _target_quantities(curves: Curves, setup: Setup) -> dict[str, np.ndarray]:
     }
 
 
-def phase_times(curves: Curves, setup: Setup, batch: np.ndarray) -> dict[str, np.ndarray]:
+def _phase_times(curves: Curves, setup: Setup, batch: np.ndarray) -> dict[str, np.ndarray]:
     """The seconds of a request's latency that each phase takes, at each draw's `batch`."""
     costs, (rounds, _) = curves.costs(setup), curves.rounds(setup)
     nearness = np.maximum(1 - np.abs(2 * np.log2(BATCHES[:, None] / np.clip(batch, 1, BATCHES[-1]))), 0)
@@ -114,8 +102,8 @@ def phase_times(curves: Curves, setup: Setup, batch: np.ndarray) -> dict[str, np
 
 
 def phases_of(curves: Curves, outcome: Outcome, load: int = 0) -> dict[str, np.ndarray]:
-    """`phase_times` and the queue at one of an outcome's loads. They add up to its mean latency."""
-    times, service = phase_times(curves, outcome.curve.setup, outcome.batch[load]), outcome.service[load]
+    """`_phase_times` and the queue at one of an outcome's loads. They add up to its mean latency."""
+    times, service = _phase_times(curves, outcome.curve.setup, outcome.batch[load]), outcome.service[load]
     scale = service / sum(times.values())
     queue = outcome.metric("latency")[load] - service
     return {phase: seconds * scale for phase, seconds in times.items()} | {"queue": queue}

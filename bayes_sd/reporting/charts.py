@@ -1,7 +1,6 @@
 """Each table of `tables` as a `Chart`."""
 
 import math
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import cycle
@@ -10,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from bayes_sd.decisions.compare import Comparison
-from bayes_sd.decisions.sentences import number
-from bayes_sd.errors import BayesSDWarning
+from bayes_sd.decisions.sentences import number, percent
 from bayes_sd.model.screening import USED
+from bayes_sd.prediction.caveats import warn
 from bayes_sd.reporting.axes import finite, linear_axis, log_axis
 from bayes_sd.reporting.chart import (
     PALETTE,
@@ -50,10 +49,12 @@ def bands_chart(table: pd.DataFrame, metric: str, prob: float) -> Chart:
         shown = predicted.head(_MOST_ROWS)
         varied = _varied(shown, DESCRIBING)
         panel = _intervals_panel(shown, [describe(row, varied) for row in shown.to_dict("records")], metric)
-        return Chart(name, _common(shown, varied), [panel], f"Medians and {prob:.0%} bands for a new run.")
+        return Chart(
+            name, _common(shown, varied), [panel], f"Medians and {percent(prob)} bands for a new run."
+        )
     subtitle, groups = _panels(table, within=("k", "rps", "concurrency", *_MEASURED))
     panels = [_load_panel(title, rows, metric, f"{name} ({unit})") for title, rows in groups]
-    caption = f"Lines are medians, and shading is the {prob:.0%} band for a new run."
+    caption = f"Lines are medians, and shading is the {percent(prob)} band for a new run."
     caption += " Points are measured runs." * bool((table.fit_status == USED).any())
     caption += " Open points were saturated or set aside." * bool((~table.fit_status.isin(["", USED])).any())
     caption += " A band that leaves the top may be past capacity." * bool(np.isinf(predicted.upper).any())
@@ -117,7 +118,7 @@ def comparison_charts(found: Comparison) -> list[Chart]:
         "", _load_axis(found.load, table.load), log_axis(f"{name} ({unit})", _worth_showing(table)), series
     )
     subtitle = _common(found.sides, _varied(found.sides, DESCRIBING))
-    caption = f"Medians and {found.prob:.0%} bands."
+    caption = f"Medians and {percent(found.prob)} bands."
     return [Chart(f"{name} against load, side by side", subtitle, [panel], caption)] + [
         Chart(name_and_unit(metric)[0], "", [_intervals_panel(rows, rows.side, metric)], caption)
         for metric, rows in found.table[found.table.metric != found.metric].groupby("metric", sort=False)
@@ -139,7 +140,9 @@ def phases_chart(table: pd.DataFrame, prob: float) -> Chart:
         median, lower, upper = totals[_BAND].to_numpy().T
         names = _noting_overload([name_of_k(k) for k in totals.k], totals)
         panels.append(Bars(title, linear_axis("Seconds", top), names, median, lower, upper, parts))
-    caption = f"Bars are each phase's median. The mark is the mean latency, with its {prob:.0%} interval."
+    caption = (
+        f"Bars are each phase's median. The mark is the mean latency, with its {percent(prob)} interval."
+    )
     caption += " Draft includes the load of verifying the drafted tokens." * bool(table.k.any())
     return Chart("Where a request's time goes", subtitle, panels, caption)
 
@@ -174,7 +177,9 @@ def costs_chart(table: pd.DataFrame, prob: float) -> Chart:
         ]
         y = log_axis("ms", 1000 * rows[_BAND].to_numpy().ravel())
         panels.append(Lines(f"{quantity}, {rows.unit.iloc[0].removeprefix('s ')}", x, y, series))
-    caption = f"Medians and {prob:.0%} intervals. c1 is paid at any load, and c2 for each request in flight."
+    caption = (
+        f"Medians and {percent(prob)} intervals. c1 is paid at any load, and c2 for each request in flight."
+    )
     caption += " Deployments of one size stand side by side." * bool(
         table.duplicated(["quantity", "params_b"]).any()
     )
@@ -252,4 +257,4 @@ def _noting_overload(names: Sequence[str], rows: pd.DataFrame) -> list[str]:
 
 
 def _warn_of_cut(most: int, count: int, noun: str) -> None:
-    warnings.warn(f"The plot shows only the first {most} of {count:,} {noun}.", BayesSDWarning, stacklevel=2)
+    warn([f"The plot shows only the first {most} of {count:,} {noun}."])

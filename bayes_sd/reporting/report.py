@@ -1,8 +1,7 @@
 """One HTML file that opens offline: the decision, the figures behind it, the fit's health and the limits."""
 
 import base64
-import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from bayes_sd import __version__
 from bayes_sd.decisions import sentences
 from bayes_sd.decisions.candidates import MAX_K
 from bayes_sd.decisions.ranges import bounds, whole_numbers
-from bayes_sd.decisions.recommend import Recommendation, recommend
+from bayes_sd.decisions.recommend import Recommendation
 from bayes_sd.decisions.slo import parse_slos
 from bayes_sd.files import check_writable, replacing
 from bayes_sd.model.reach import measured_range
@@ -24,14 +23,14 @@ from bayes_sd.model.screening import USED
 from bayes_sd.model.setups import setups_of
 from bayes_sd.posterior import LEAST_BFMI, LEAST_ESS, MOST_RHAT, Posterior
 from bayes_sd.prediction.cases import complete_cases, values_of
+from bayes_sd.prediction.filling import LOAD_COLUMNS
 from bayes_sd.prediction.outcome import Predictor, capacity
 from bayes_sd.reporting import plotly_charts
 from bayes_sd.reporting.sections import recorded, sections_for
-from bayes_sd.reporting.subject import LOAD_COLUMNS, guess_notice
+from bayes_sd.reporting.subject import guess_notice
 from bayes_sd.reporting.wording import describe, name_and_unit, short_name
 from bayes_sd.runs import CASE_COLUMNS, to_csv_text
 
-_SETTINGS = set(inspect.signature(recommend).parameters) - {"posterior", "columns"}
 # `recommend` searches the other columns by itself.
 _UNSEARCHED = ("model", "precision", "workload", "input_tokens", "output_tokens", "alpha")
 _REQUESTS = ("model", "precision", "engine", "workload", "input_tokens", "output_tokens", "arrivals")
@@ -39,15 +38,18 @@ _CANDIDATES_SHOWN, _ROWS_SHOWN = 8, 200
 
 
 def write_report(
-    posterior: Posterior, path: str | Path, title: str | None, options: Mapping[str, Any]
+    posterior: Posterior,
+    recommend: Callable[..., Recommendation],
+    path: str | Path,
+    title: str | None,
+    options: Mapping[str, Any],
 ) -> Recommendation:
-    """`options` are those of `recommend`. Its answer is returned, with warnings about the defaults too."""
+    """`options` are for the fit's `recommend`. Its answer also warns of the defaults that were taken."""
     check_writable(path)
     given = {name: value for name, value in options.items() if value is not None}
-    columns = {name: given.pop(name) for name in list(given) if name not in _SETTINGS}
+    columns = {name: value for name, value in given.items() if name in CASE_COLUMNS}
     with recorded() as messages:
-        columns |= _defaults(posterior, columns, messages)
-        answer = recommend(posterior, columns, **given)
+        answer = recommend(**given | _defaults(posterior, columns, messages))
     messages = list(dict.fromkeys([*answer.warnings, *messages]))
     prob, slos = given.get("prob", 0.9), parse_slos(given.get("slo"))
     top = None if answer.candidates.empty else answer.candidates.iloc[0]
@@ -62,7 +64,7 @@ def write_report(
         checks=_checks(posterior),
         set_aside=_set_aside(posterior),
         rows_shown=_ROWS_SHOWN,
-        prob=f"{prob:.0%}",
+        prob=sentences.percent(prob),
         version=__version__,
         plotly=get_plotlyjs(),
     )

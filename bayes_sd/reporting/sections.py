@@ -15,10 +15,14 @@ from bayes_sd.decisions.slo import SLO
 from bayes_sd.errors import BayesSDWarning
 from bayes_sd.model.reach import PARTS
 from bayes_sd.posterior import Posterior
+from bayes_sd.prediction.cases import stated, without_load
+from bayes_sd.prediction.filling import LOAD_COLUMNS
 from bayes_sd.reporting import charts, tables
 from bayes_sd.reporting.axes import log_axis
 from bayes_sd.reporting.chart import PALETTE, Chart, Lines
-from bayes_sd.reporting.subject import LOAD_COLUMNS, Case, Server, amount_column, servers_of, stated
+from bayes_sd.reporting.subject import Case, Server, amount_column, servers_of
+
+_NO_DIFFERENCE = 0.05
 
 
 class Figure(NamedTuple):
@@ -82,7 +86,7 @@ class _Figures:
         # Where speculation off wins, the figures show the best drafter that it beat.
         drafting = here[here.k > 0]
         lead = stated(drafting.iloc[0]) if len(drafting) else top
-        self.case = {name: value for name, value in lead.items() if name not in LOAD_COLUMNS}
+        self.case = without_load(lead)
         self.load = {name: top[name] for name in LOAD_COLUMNS if name in top}
         self.kind = {name: value for name, value in self.load.items() if name != amount_column(top)}
         self.tried = sorted({0, *drafting.k.tolist()})
@@ -176,7 +180,14 @@ class _Figures:
         sides = table.loc[unlike.sort_values(kind="stable").index].drop_duplicates("hardware")
         cases = pd.DataFrame([stated(row) for _, row in sides.head(len(PALETTE)).iterrows()])
         found = compare(
-            [self.posterior], cases.drop(columns=list(self.load)), self.load, price=price, prob=self.prob
+            [self.posterior],
+            cases.drop(columns=list(self.load)),
+            self.load,
+            metric="latency",
+            price=price,
+            threshold=_NO_DIFFERENCE,
+            prob=self.prob,
+            new_run=True,
         )
         by_load, *figures = charts.comparison_charts(found)
         notes = [note for note in found.warnings if note not in self.known]

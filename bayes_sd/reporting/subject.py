@@ -1,6 +1,5 @@
 """What a plot is about: the servers, draft lengths and loads, with defaults for all that is left out."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,23 +8,22 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayes_sd.errors import BayesSDWarning, InputError
+from bayes_sd.errors import InputError
 from bayes_sd.model.reach import measured_range
 from bayes_sd.model.screening import USED
 from bayes_sd.model.setups import Setup, setups_of
 from bayes_sd.posterior import Posterior
-from bayes_sd.prediction.cases import complete_cases, values_of
+from bayes_sd.prediction.cases import complete_cases, listed, stated
+from bayes_sd.prediction.caveats import does_not_fit, warn
+from bayes_sd.prediction.filling import LOAD_COLUMNS, SAME_LENGTH
 from bayes_sd.prediction.outcome import Predictor, capacity
-from bayes_sd.runs import CASE_COLUMNS
 
 Case = dict[str, Any]
 
-LOAD_COLUMNS = ("arrivals", "rps", "concurrency", "burstiness")
 MOST_PANELS = 12
 _MOST_KS = 5
 _USUAL_KS = (1, 2, 4, 6)
 _LOADS = 32
-_SAME_LENGTH = 1.15
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,11 +86,7 @@ class Server:
             np.median(capacity(curve, min(kind.get("concurrency", largest), largest))) for curve in curves
         ]
         if not max(most) > 0:
-            target = self.setups[0].deployment
-            raise InputError(
-                f"{target.model} at {target.precision} does not fit in {target.gpus} x {target.hardware}; "
-                "give more --gpus"
-            )
+            raise InputError(f"{does_not_fit(self.setups[0].deployment)}; give more --gpus")
         top = 0.95 * ((most[0] or max(most)) if up_to_baseline else max(most))
         digits = 3 if count > 12 else 2
         return kind | {column: [float(f"{rate:.{digits}g}") for rate in np.linspace(top / 50, top, count)]}
@@ -104,7 +98,7 @@ def amount_column(case: Mapping[str, Any]) -> str:
 
 def servers_of(posterior: Posterior, columns: Mapping[str, Any]) -> list[Server]:
     """One for each combination of the listed values. An open choice takes the most measured value."""
-    given = {name: values_of(value) for name, value in columns.items() if value is not None}
+    given = listed(columns)
     if methods := [method for method in given.get("method", []) if method != "none"]:
         given["method"] = methods  # Each is drawn beside no speculation anyway.
     # This also refuses unknown columns and impossible values, in the usual words.
@@ -119,7 +113,7 @@ def servers_of(posterior: Posterior, columns: Mapping[str, Any]) -> list[Server]
     if "method" in guessed and len(set(posterior.runs.method) - {"none"}) == 1:
         del guessed["method"]
     if guessed:
-        warnings.warn(guess_notice(guessed), BayesSDWarning, stacklevel=4)
+        warn([guess_notice(guessed)])
 
     load = {name: given.pop(name) for name in LOAD_COLUMNS if name in given}
     for name in ("arrivals", "burstiness", *["concurrency"] * ("rps" in load)):
@@ -135,15 +129,6 @@ def servers_of(posterior: Posterior, columns: Mapping[str, Any]) -> list[Server]
     predictor = Predictor(posterior)
     cases = map(stated, described.drop(columns="k").to_dict("records"))
     return [Server(predictor, case, _ks(posterior, case, given.get("k")), load) for case in cases]
-
-
-def stated(row: Mapping[str, Any]) -> Case:
-    """The case columns that a row gives."""
-    return {
-        name: value
-        for name, value in row.items()
-        if name in CASE_COLUMNS and not pd.isna(value) and value != ""
-    }
 
 
 def guess_notice(guessed: Case) -> str:
@@ -190,7 +175,7 @@ def runs_like(posterior: Posterior, setups: Sequence[Setup]) -> list[list[int]]:
 def _same_requests(case: Setup, run: Setup) -> bool:
     lengths = [case.input_tokens / run.input_tokens, case.output_tokens / run.output_tokens]
     return (
-        all(1 / _SAME_LENGTH < ratio < _SAME_LENGTH for ratio in lengths)
+        all(1 / SAME_LENGTH < ratio < SAME_LENGTH for ratio in lengths)
         and case.workload in ("", run.workload)
         and (not case.k or bool(np.isclose(case.alpha, run.alpha, equal_nan=True)))
         and not (case.max_num_seqs < run.max_num_seqs or case.max_num_seqs > run.max_num_seqs)

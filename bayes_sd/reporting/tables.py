@@ -1,6 +1,5 @@
 """The table behind each plot."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,13 +9,14 @@ import pandas as pd
 from bayes_sd.decisions.break_even import break_even_rate
 from bayes_sd.decisions.candidates import Demand
 from bayes_sd.decisions.judging import Judge
-from bayes_sd.errors import BayesSDWarning, InputError
+from bayes_sd.errors import InputError
 from bayes_sd.model.setups import Setup, setups_of
 from bayes_sd.posterior import Posterior
 from bayes_sd.prediction import bands
-from bayes_sd.prediction.cases import complete_cases, values_of
-from bayes_sd.prediction.caveats import caveats, extrapolations
+from bayes_sd.prediction.cases import complete_cases, listed, values_of
+from bayes_sd.prediction.caveats import caveats, extrapolations, warn
 from bayes_sd.prediction.costs import cost_table, phases_of
+from bayes_sd.prediction.filling import spelling
 from bayes_sd.prediction.outcome import Load
 from bayes_sd.reporting.subject import Server, amount_column, runs_like, servers_of
 from bayes_sd.runs.columns import ACCEPTANCE_COLUMNS, CASE_COLUMNS
@@ -125,7 +125,7 @@ def phases_table(servers: Sequence[Server], prob: float) -> pd.DataFrame:
             times = phases_of(predictor, outcome, index) | {"total": outcome.metric("latency")[index]}
             found += [{"row": row, "phase": name, **bands.band(times[name], prob)} for name in times]
             extrapolated.append(extrapolations(predictor.posterior, setup, np.median(batch)))
-    _warn(predictor.posterior, extrapolated)
+    warn(caveats(predictor.posterior, extrapolated))
     times_table = pd.DataFrame(found).sort_values("row", kind="stable").set_index("row")
     return (
         bands.shown_columns(cases)
@@ -136,7 +136,7 @@ def phases_table(servers: Sequence[Server], prob: float) -> pd.DataFrame:
 
 def costs_table(posterior: Posterior, columns: Mapping[str, Any], prob: float) -> pd.DataFrame:
     """The six phase costs of every measured deployment, or of those that `columns` name."""
-    given = {name: values_of(value) for name, value in columns.items() if value is not None}
+    given = listed(columns)
     filters = ("model", "hardware", "precision", "gpus", "engine", "method")
     if other := [name for name in given if name not in filters]:
         raise InputError(f"the costs plot takes no {other[0]}; narrow it by {', '.join(filters)}")
@@ -153,14 +153,12 @@ def costs_table(posterior: Posterior, columns: Mapping[str, Any], prob: float) -
             measured = ", ".join(str(value) for value in table[name].unique() if value != "") or "none"
             raise InputError(f"no measured deployment has that {name}. The fit has {measured}")
         table = table[matches | (table[name] == "") & (name == "method")]
-    _warn(posterior, [])
+    warn(caveats(posterior))
     return table.reset_index(drop=True)
 
 
 def _spelling(posterior: Posterior, column: str, value: Any) -> str:
-    find = {"model": posterior.catalogue.llm, "hardware": posterior.catalogue.gpu}.get(column)
-    entry = find and find(str(value))
-    return (entry.name if entry else f"{value:g}" if isinstance(value, float) else str(value)).lower()
+    return spelling(posterior.catalogue, column, f"{value:g}" if isinstance(value, float) else str(value))
 
 
 def best_k_table(posterior: Posterior, columns: Mapping[str, Any]) -> pd.DataFrame:
@@ -192,7 +190,7 @@ def best_k_table(posterior: Posterior, columns: Mapping[str, Any]) -> pd.DataFra
                 latency_s=medians.min(axis=0),
             )
         )
-    _warn(posterior, extrapolated)
+    warn(caveats(posterior, extrapolated))
     return pd.concat(parts, ignore_index=True)
 
 
@@ -207,8 +205,3 @@ def _joined(parts: Sequence[pd.DataFrame]) -> pd.DataFrame:
     """Servers that differ only in their drafter share the cases without speculation."""
     cases = pd.concat(parts, ignore_index=True)
     return cases.drop_duplicates(list(CASE_COLUMNS), ignore_index=True)
-
-
-def _warn(posterior: Posterior, extrapolated: list[list[str]]) -> None:
-    for message in caveats(posterior, extrapolated):
-        warnings.warn(message, BayesSDWarning, stacklevel=4)

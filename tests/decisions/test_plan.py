@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from click.testing import CliRunner
 
-from bayes_sd import InputError
+from bayes_sd import InputError, load
 from bayes_sd.cli import main
 from tests.decisions.test_recommend import ROUND, SERVER, costs
 from tests.known import Server, known_fit
@@ -102,3 +102,11 @@ def test_the_command(exact, tmp_path):
         ("2026-03-02T00:00:00+00:00", 1),
         ("2026-03-02T01:00:00+00:00", 2),
     ]
+
+
+def test_the_references_own_vllm_version_is_not_taken_for_the_users():
+    measured = {"model": "Llama-3.3-70B", "hardware": "B200", "precision": "fp4", "gpus": 1}
+    question = measured | {"method": "dflash", "k": 4, "alpha": 0.9, "draws": 100}
+    plan = load("reference").plan(DAY, **question)
+    assert plan.best.engine.startswith("vllm 0.10") and plan.best.method == "dflash"
+    assert not any("cannot run" in message for message in plan.warnings)

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from bayes_sd import BayesSDWarning, InputError
 from bayes_sd.cli import main
-from bayes_sd.decisions import ranking
+from bayes_sd.decisions import ranking, sentences
 from bayes_sd.decisions.risk import risk_measure
 from bayes_sd.decisions.slo import parse_slos
 from tests.known import FAILED, Server, Speculator, known_fit
@@ -317,3 +317,20 @@ def test_setups_worked_out_together_score_as_each_does_alone(doubtful, monkeypat
     monkeypatch.setattr(ranking, "_ROUGH_AT_ONCE", 3)
     pd.testing.assert_frame_equal(together, doubtful.recommend(**question).candidates)
     assert together.p_slo_error.min() < 0.01 <= together.p_slo_error.max()
+
+
+def test_a_bands_probability_keeps_its_digits(exact):
+    assert "(99.5% band: " in exact.recommend(rps=1, prob=0.995, draws=100).decision
+
+
+@pytest.mark.parametrize(
+    ("value", "words"), [(0.01234, "12.3 ms"), (0.9994, "999 ms"), (0.9996, "1 s"), (1234.0, "1,234 s")]
+)
+def test_times_in_words(value, words):
+    assert sentences.seconds(value) == words
+
+
+def test_a_warning_points_at_the_callers_line(exact):
+    with pytest.warns(BayesSDWarning) as caught:
+        exact.recommend(rps=1, hardware="Unheard-of", draws=100)
+    assert len(caught) > 1 and {warning.filename for warning in caught} == {__file__}

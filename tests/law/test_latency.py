@@ -31,20 +31,6 @@ def test_open_loop_latency_satisfies_littles_law(rng, own_share):
     assert latency == pytest.approx(c1 + (rate * latency + own_share) * c2)
 
 
-def test_speedup_is_the_ratio_of_the_two_latencies(rng):
-    c1, c2, r1, r2 = 2.0, 0.03, rng.uniform(0.3, 0.9), rng.uniform(1.05, 2)
-    rate = rng.uniform(0, 0.99) / (r2 * c2)
-    off, on = law.open_loop_latency(c1, c2, rate, 0), law.open_loop_latency(r1 * c1, r2 * c2, rate, 0)
-    assert law.speedup(r1, r2, rate * c2) == pytest.approx(off / on)
-
-
-def test_speculation_wins_below_break_even_and_loses_above(rng):
-    r1, r2 = rng.uniform(0.3, 0.9), rng.uniform(1.05, 2)
-    even = law.break_even(r1, r2)
-    assert law.speedup(r1, r2, even) == pytest.approx(1)
-    assert law.speedup(r1, r2, 0.99 * even) > 1 > law.speedup(r1, r2, 1.01 * even)
-
-
 @pytest.mark.parametrize("tokens", [1, 5, 40])
 def test_expert_coverage_matches_random_routing(tokens):
     chosen = np.random.default_rng(0).random((500, tokens, 64)).argsort(axis=-1) < 4

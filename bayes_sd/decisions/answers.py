@@ -1,0 +1,17 @@
+"""What the answers of different decisions share."""
+
+from typing import Any
+
+import pandas as pd
+
+
+def as_plain_dict(answer: object) -> dict[str, Any]:
+    """Its fields, with a list of records for each table."""
+    return {
+        name: value.to_dict("records") if isinstance(value, pd.DataFrame) else value
+        for name, value in vars(answer).items()
+    }
+
+
+def as_text(decision: str, command: str | None, details: list[str]) -> str:
+    return "\n".join([decision, *([command] if command else []), *details])

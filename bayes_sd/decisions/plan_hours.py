@@ -1,0 +1,66 @@
+"""A traffic curve by the hours of the clock, and what given replicas make of each."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from bayes_sd.decisions.traffic import Traffic
+from bayes_sd.decisions.traffic_times import HOUR
+
+
+class Hours(NamedTuple):
+    """The curve, cut into pieces that each have one rate and lie within one hour of the clock."""
+
+    rps: np.ndarray
+    minutes: np.ndarray
+    hour: np.ndarray  # of each piece
+    starts: np.ndarray  # of each hour, as `Traffic.edges`
+    peaks: np.ndarray  # of each hour
+
+    def total(self, by_piece: np.ndarray | float = 1.0) -> np.ndarray:
+        """For each hour, weighted by the minutes."""
+        return np.bincount(self.hour, self.minutes * by_piece)
+
+
+def cut_into_hours(curve: Traffic) -> Hours:
+    origin, edges = curve.origin, curve.edges
+    past = 0.0 if origin is None else origin.minute * 60 + origin.second + origin.microsecond / 1e6
+    on_the_hour = np.arange(math.floor((edges[0] + past) / HOUR) + 1, math.ceil((edges[-1] + past) / HOUR))
+    starts = np.append(edges[0], on_the_hour * HOUR - past)
+    cuts = np.union1d(edges, starts)
+    rps, hour = (
+        curve.rps[np.searchsorted(edges, cuts[:-1], "right") - 1],
+        np.searchsorted(starts, cuts[:-1], "right") - 1,
+    )
+    return Hours(
+        rps, np.diff(cuts) / 60, hour, starts, np.maximum.reduceat(rps, np.searchsorted(cuts, starts))
+    )
+
+
+def hour_labels(curve: Traffic, starts: np.ndarray) -> pd.DatetimeIndex | list[str]:
+    if curve.origin is not None:
+        return curve.origin + pd.to_timedelta(starts, unit="s")
+    minutes = (starts - min(starts[0], 0) // (24 * HOUR) * 24 * HOUR) // 60
+    return [f"{minute // 60:02.0f}:{minute % 60:02.0f}" for minute in minutes]
+
+
+def hour_by_hour(hours: Hours, replicas: np.ndarray, limits: np.ndarray) -> dict[str, np.ndarray]:
+    ordered = np.sort(limits)
+
+    def p_miss(rps: np.ndarray, count: np.ndarray) -> np.ndarray:
+        each = np.where(count > 0, rps / np.maximum(count, 1), np.inf)
+        # The margin keeps a rate that is exactly a limit from missing it by a rounding error.
+        return np.where(rps > 0, np.searchsorted(ordered, each * (1 - 1e-12)) / len(ordered), 0.0)
+
+    return {
+        "minutes": hours.total(),
+        "mean_rps": hours.total(hours.rps) / hours.total(),
+        "peak_rps": hours.peaks,
+        "replicas": replicas.astype(int),
+        "p_slo": 1 - p_miss(hours.peaks, replicas),
+        "violation_minutes": hours.total(p_miss(hours.rps, replicas[hours.hour])),
+        "p_slo_one_lost": 1 - p_miss(hours.peaks, replicas - 1),
+        "violation_minutes_one_lost": hours.total(p_miss(hours.rps, replicas[hours.hour] - 1)),
+    }

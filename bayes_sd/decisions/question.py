@@ -1,0 +1,91 @@
+"""What `recommend`, `plan` and `next` are all asked, and the candidates that follow from it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bayes_sd.decisions.candidates import Candidates, find_candidates
+from bayes_sd.decisions.judging import Judge
+from bayes_sd.decisions.prices import Price, hourly_prices
+from bayes_sd.decisions.ranges import whole_numbers
+from bayes_sd.decisions.sizing import MAX_REPLICAS, replicas_to_try
+from bayes_sd.decisions.slo import SLO, SLOs, parse_slos
+from bayes_sd.decisions.vllm_args import NEWEST, Version, parse_version
+from bayes_sd.errors import InputError
+from bayes_sd.posterior import Posterior
+
+MAX_CANDIDATES = 50_000
+
+
+@dataclass(frozen=True, eq=False)
+class Question:
+    posterior: Posterior
+    columns: Mapping[str, Any]
+    slos: list[SLO]
+    confidence: float
+    price: Price
+    version: Version | None  # of vLLM, if the user stated it
+    draws: int
+
+    @property
+    def version_to_run(self) -> Version | None:
+        """None for the one that was measured. The reference's runs say nothing of the user's."""
+        return self.version or (NEWEST if self.posterior.runs.empty else None)
+
+    @cached_property
+    def candidates(self) -> Candidates:
+        return find_candidates(self.posterior, self.columns, self.version)
+
+    @cached_property
+    def judge(self) -> Judge:
+        return Judge(self.posterior, self.candidates.demand, self.slos, self.draws)
+
+    @cached_property
+    def replica_costs(self) -> np.ndarray:
+        """For each setup: the price of an hour, or without prices its GPUs."""
+        if self.price is None:
+            return self.candidates.cases.gpus.to_numpy(float)
+        deployments = [setup.deployment for setup in self.candidates.setups]
+        return hourly_prices(self.price, deployments, self.posterior.catalogue)
+
+    def choices(self, replicas: Any) -> pd.DataFrame:
+        """A row of `setup`, `replicas` and `cost` for each count to try of each setup."""
+        judge, setups, costs = self.judge, self.candidates.setups, self.replica_costs
+        if not is_auto(replicas):
+            counts = [whole_numbers(replicas, "replicas", 1, MAX_REPLICAS)] * len(setups)
+        elif judge.demand.closed:
+            raise InputError("--replicas auto needs a request rate, --rps; a closed loop always keeps up")
+        else:
+            counts = replicas_to_try(judge, setups, costs, self.confidence)
+        if (total := sum(map(len, counts))) > MAX_CANDIDATES:
+            raise InputError(
+                f"{total:,} candidates are past the limit of {MAX_CANDIDATES:,}; try --replicas auto"
+            )
+        owners, each = np.repeat(np.arange(len(counts)), list(map(len, counts))), np.concatenate(counts)
+        # Rounded, so that 3 x 0.1 and 1 x 0.3 are one cost.
+        return pd.DataFrame({"setup": owners, "replicas": each, "cost": (costs[owners] * each).round(9)})
+
+
+def ask(
+    posterior: Posterior,
+    columns: Mapping[str, Any],
+    slo: SLOs,
+    confidence: float,
+    price: Price,
+    vllm_version: str | None,
+    draws: int,
+) -> Question:
+    """From the options as the user gave them."""
+    if not isinstance(confidence, int | float) or not 0 < confidence < 1:
+        raise InputError(f"confidence must be between 0 and 1, such as 0.95, not {confidence!r}")
+    return Question(
+        posterior, columns, parse_slos(slo), confidence, price, parse_version(vllm_version), draws
+    )
+
+
+def is_auto(replicas: Any) -> bool:
+    return isinstance(replicas, str) and replicas.strip().lower() == "auto"
