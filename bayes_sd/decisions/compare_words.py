@@ -1,6 +1,7 @@
 """A comparison's answer in sentences, each no surer than its probability."""
 
 import math
+import re
 
 import numpy as np
 import pandas as pd
@@ -51,7 +52,8 @@ def headline(
         sentences.append(f"Never measured in this fit: {', '.join(unmeasured)}.")
     if confounded:
         sentences.append("More than one thing differs between the sides or their runs: see the warnings.")
-    return " ".join(filter(None, sentences))
+    # Of the names that may start a sentence, only this one is ours to capitalise.
+    return " ".join(re.sub("^no speculation", "No speculation", text) for text in sentences if text)
 
 
 def _hedge(probability: float) -> str:

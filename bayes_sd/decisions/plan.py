@@ -15,13 +15,14 @@ import pandas as pd
 from bayes_sd.decisions import sentences, vllm_args
 from bayes_sd.decisions.answers import as_text
 from bayes_sd.decisions.judging import Judge
-from bayes_sd.decisions.plan_hours import cut_into_hours, hour_by_hour, hour_labels
+from bayes_sd.decisions.plan_hours import Hours, cut_into_hours, hour_by_hour, hour_labels
 from bayes_sd.decisions.question import Question
 from bayes_sd.decisions.risk import risk_measure
 from bayes_sd.decisions.sizing import MAX_REPLICAS, safe_rates
 from bayes_sd.decisions.slo import meets, strain
 from bayes_sd.decisions.traffic import TrafficSource, read_traffic
 from bayes_sd.errors import InputError
+from bayes_sd.model.setups import Setup
 from bayes_sd.prediction.bands import quantiles, shown_columns
 from bayes_sd.prediction.caveats import caveats, extrapolations
 from bayes_sd.prediction.outcome import Outcome
@@ -102,12 +103,7 @@ def plan(
     for index in possible:
         counts = replicas(rates[index])
         tables[index] = by_hour = hour_by_hour(hours, counts, limits[index])
-        # The load that the average request meets, and the highest, as shares of the peak on one replica.
-        loads = hours.rps / np.maximum(counts[hours.hour], 1)
-        shares = judge.demand.high / np.array(
-            [np.average(loads, weights=hours.rps * hours.minutes), loads.max()]
-        )
-        believed = judge.believed(setups[index], shares)
+        latency, beyond = _typical_latency_and_extrapolations(judge, setups[index], hours, counts)
         rows[index] = {
             "max_safe_rps": rates[index],
             "min_replicas": int(counts.min()),
@@ -118,10 +114,8 @@ def plan(
             "p_slo": by_hour["p_slo"].min(),
             "violation_minutes": by_hour["violation_minutes"].sum(),
             "violation_minutes_one_lost": by_hour["violation_minutes_one_lost"].sum(),
-            "typical_latency_s": float(risk_measure("mean")(believed.metric("latency")[0])),
-            "extrapolates": " ".join(
-                extrapolations(posterior, setups[index], np.median(believed.running[1]))
-            ),
+            "typical_latency_s": latency,
+            "extrapolates": " ".join(beyond),
             "vllm_args": vllm_args.vllm_args(setups[index]),
         }
     table = cases.join(pd.DataFrame.from_dict(rows, orient="index"), how="inner")
@@ -140,6 +134,18 @@ def plan(
     command = vllm_args.serve_command(best.model, best.vllm_args)
     decision, *details = _in_words(judge, best, by_hour, saving)
     return Plan(decision, messages, best, by_hour, table.reset_index(drop=True), details, command, saving)
+
+
+def _typical_latency_and_extrapolations(
+    judge: Judge, setup: Setup, hours: Hours, replicas: np.ndarray
+) -> tuple[float, list[str]]:
+    """The first is at the load that the average request meets, and the second at the highest."""
+    loads = hours.rps / np.maximum(replicas[hours.hour], 1)
+    typical = np.average(loads, weights=hours.rps * hours.minutes)
+    # The judge divides the curve's peak by a number of replicas, which need not be whole.
+    believed = judge.believed(setup, judge.demand.high / np.array([typical, loads.max()]))
+    latency = float(risk_measure("mean")(believed.metric("latency")[0]))
+    return latency, extrapolations(judge.posterior, setup, np.median(believed.running[1]))
 
 
 def _nothing_meets(judge: Judge, nearest: pd.Series, idle: Outcome, confidence: float) -> str:

@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 from bayes_sd import BayesSDWarning, InputError
 from bayes_sd.cli import main
+from tests.decisions.test_recommend import SERVER
 from tests.known import COSTS, FAILED, Server, known_fit
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_sd.BayesSDWarning")
@@ -199,3 +200,8 @@ def test_the_command(tmp_path):
     found = json.loads(overloaded.stdout, parse_constant=pytest.fail)
     assert found["table"][0]["median"] is None
     assert found["table"][0]["p_overload"] == 1
+
+
+def test_a_sentence_about_no_speculation_starts_with_a_capital():
+    headline = known_fit(SERVER).compare(k=[0, 4], alpha=0.7, concurrency=1).headline
+    assert ". No speculation overtakes k=4 near" in headline and "that of no speculation" in headline
