@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from bayes_sd import storage
 from bayes_sd.catalogue import Catalogue
+from bayes_sd.errors import warn
 from bayes_sd.prediction.caveats import caveats
-from bayes_sd.result import Fit, runs_and_catalogue, warn
+from bayes_sd.result import Fit, runs_and_catalogue
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -45,7 +46,7 @@ def fit(
         draws=draws,
         progress=_say if progress else None,
     )
-    warn(caveats(posterior))
+    warn(*caveats(posterior))
     return Fit(posterior)
 
 
@@ -83,7 +84,7 @@ def validate(
         executor=executor,
         progress=_say if progress else None,
     )
-    warn(found.warnings)
+    warn(*found.warnings)
     return found
 
 

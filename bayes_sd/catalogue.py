@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -11,9 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from bayes_sd.errors import InputError
-from bayes_sd.files import MODELS_DIR, user_path
-
-MAX_TOML_BYTES = 4 * 2**20
+from bayes_sd.files import MODELS_DIR, read_toml
 
 
 @dataclass(frozen=True)
@@ -217,21 +214,6 @@ def _check_whole(kind: str, entry: Mapping[str, Any], place: str) -> None:
     for part, whole in (("active_params_b", "params_b"), ("experts_per_token", "experts")):
         if entry.get(part, 0) > entry.get(whole, math.inf):
             raise InputError(f"{place}: {part} is above {whole}")
-
-
-def read_toml(path: str | Path) -> dict[str, Any]:
-    try:
-        with user_path(path).open("rb") as file:
-            data = file.read(MAX_TOML_BYTES + 1)
-        if len(data) <= MAX_TOML_BYTES:
-            return tomllib.loads(data.decode("utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path}: a TOML file must be saved as UTF-8") from error
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: not valid TOML: {error}") from error
-    raise InputError(f"{path}: larger than the limit of {MAX_TOML_BYTES >> 20} MB for a TOML file")
 
 
 @cache

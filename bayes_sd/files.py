@@ -1,11 +1,13 @@
-"""Where the shipped files are, and how any file is written."""
+"""Where the shipped files are, how a TOML file is read, and how any file is written."""
 
 import os
 import secrets
 import tempfile
+import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from bayes_sd.errors import InputError
 
@@ -14,11 +16,27 @@ _PACKAGE = Path(__file__).parent
 _ROOT = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
 MODELS_DIR = _ROOT / "models"
 DATA_DIR = _ROOT / "data"
+MAX_TOML_BYTES = 4 * 2**20
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
     """With a leading ~ expanded. `Path.expanduser` would raise for a name such as ~old.csv."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def read_toml(path: str | Path) -> dict[str, Any]:
+    try:
+        with user_path(path).open("rb") as file:
+            data = file.read(MAX_TOML_BYTES + 1)
+        if len(data) <= MAX_TOML_BYTES:
+            return tomllib.loads(data.decode("utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path}: a TOML file must be saved as UTF-8") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not valid TOML: {error}") from error
+    raise InputError(f"{path}: larger than the limit of {MAX_TOML_BYTES >> 20} MB for a TOML file")
 
 
 @contextmanager
@@ -46,10 +64,11 @@ def check_writable(path: str | Path) -> None:
 @contextmanager
 def _destination(path: str | Path) -> Iterator[Path]:
     """The file behind any link, in a folder that exists. The system's refusals become messages."""
+    path = user_path(path)
     try:
         # Replacing a pipe or a device would put an ordinary file where it was.
-        if Path(path).exists() and not Path(path).is_file():
-            kind = "a folder" if Path(path).is_dir() else "a pipe or a device; name a file"
+        if path.exists() and not path.is_file():
+            kind = "a folder" if path.is_dir() else "a pipe or a device; name a file"
             raise InputError(f"cannot write {path}: it is {kind}")
         target = Path(os.path.realpath(path))
         target.parent.mkdir(parents=True, exist_ok=True)

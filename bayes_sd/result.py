@@ -13,12 +13,12 @@ import pandas as pd
 
 from bayes_sd import storage
 from bayes_sd.catalogue import Catalogue, load_catalogue
-from bayes_sd.errors import InputError
+from bayes_sd.errors import InputError, warn
 from bayes_sd.model.screening import USED
 from bayes_sd.posterior import Posterior, Verdict
 from bayes_sd.prediction import bands
 from bayes_sd.prediction.cases import Cases, complete_cases
-from bayes_sd.prediction.caveats import caveats, warn
+from bayes_sd.prediction.caveats import caveats
 from bayes_sd.prediction.draws import DEFAULT_COUNT
 from bayes_sd.runs import validate_runs
 
@@ -96,7 +96,7 @@ class Fit:
         """The phase costs, batch cap and acceptance of each measured deployment, with intervals."""
         from bayes_sd.prediction.costs import cost_table
 
-        warn(caveats(self._posterior))
+        warn(*caveats(self._posterior))
         return cost_table(self._posterior, prob)
 
     def predict(
@@ -152,7 +152,7 @@ class Fit:
             prob=prob,
             new_run=new_run,
         )
-        warn(found.warnings)
+        warn(*found.warnings)
         return found
 
     def report(
@@ -165,7 +165,7 @@ class Fit:
         from bayes_sd.reporting.report import write_report
 
         answer = write_report(self._posterior, self.recommend, path, title, options)
-        warn(answer.warnings)
+        warn(*answer.warnings)
         return answer
 
     def plot(
@@ -221,7 +221,7 @@ class Fit:
         answer = recommend(
             question, replicas=replicas, risk=risk, metric=metric, schedule=schedule, prob=prob
         )
-        warn(answer.warnings)
+        warn(*answer.warnings)
         return answer
 
     def next(
@@ -260,7 +260,7 @@ class Fit:
             timing=Timing(start_minutes, duration),
             prompts=prompts,
         )
-        warn(answer.warnings)
+        warn(*answer.warnings)
         return answer
 
     def plan(
@@ -287,7 +287,7 @@ class Fit:
 
         question = ask(self._posterior, columns, slo, confidence, price, vllm_version, draws)
         answer = plan(question, traffic, column=column, min_replicas=min_replicas, spare=spare)
-        warn(answer.warnings)
+        warn(*answer.warnings)
         return answer
 
     def validate(self, runs: Any, *, metric: str = "latency", set: Mapping[str, Any] | None = None) -> Drift:
@@ -297,7 +297,7 @@ class Fit:
         found = check_drift(
             self._posterior, runs_and_catalogue(runs, set, self._posterior.catalogue)[0], metric
         )
-        warn(found.warnings)
+        warn(*found.warnings)
         return found
 
     def to_arviz(self, *, log_likelihood: bool = False) -> xr.DataTree:

@@ -14,7 +14,7 @@ import pandas as pd
 
 from bayes_sd.catalogue import Catalogue
 from bayes_sd.errors import InputError
-from bayes_sd.files import MODELS_DIR, replacing
+from bayes_sd.files import MODELS_DIR, replacing, user_path
 from bayes_sd.model.inheritance import Inheritance
 from bayes_sd.model.priors import Priors, default_priors
 from bayes_sd.posterior import Block, Posterior, Verdict
@@ -34,12 +34,16 @@ _AS_JSON = ("spread", "reach", "prior_name", "seed", "notes", "versions")
 def save(posterior: Posterior, path: str | Path) -> None:
     content = to_bytes(posterior)
     with replacing(path) as scratch:
-        scratch.write_bytes(content + _SEAL + hashlib.sha256(content).hexdigest().encode())
+        scratch.write_bytes(content + _seal(content))
+
+
+def _seal(content: bytes | memoryview) -> bytes:
+    return _SEAL + hashlib.sha256(content).hexdigest().encode()
 
 
 def check_replaceable(path: str | Path) -> None:
     """A slip such as `-o results/*.json` must not cost a benchmark's results."""
-    path = Path(path)
+    path = user_path(path)
     if not path.exists():
         return
     if not path.is_file() or not (path.suffix == ".nc" or path.stat().st_size == 0 or h5py.is_hdf5(path)):
@@ -93,13 +97,9 @@ def _columns(table: pd.DataFrame) -> list[dict[str, Any]]:
     """A user's own column may hold anything. What JSON has no type for is kept as its text."""
 
     def plain(cell: Any) -> Any:
-        return (
-            cell
-            if isinstance(cell, str | int | float | None)
-            else None
-            if cell is pd.NA or cell is pd.NaT
-            else str(cell)
-        )
+        if isinstance(cell, str | int | float | None):
+            return cell
+        return None if cell is pd.NA or cell is pd.NaT else str(cell)
 
     def kind(column: pd.Series) -> str:
         return str(column.dtype) if str(column.dtype) in ("float64", "int64", "bool", "str") else "object"
@@ -112,24 +112,23 @@ def _columns(table: pd.DataFrame) -> list[dict[str, Any]]:
 
 def load(path: str | Path) -> Posterior:
     """The word `reference` means the shipped fit."""
-    path = REFERENCE if path == "reference" else Path(path)
+    path = REFERENCE if path == "reference" else user_path(path)
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path}: larger than the limit of {MAX_BYTES >> 30} GB for a fit")
-        with path.open("rb") as opened:
-            content = opened.read(len(_HDF5))
-            if content != _HDF5:
+        with path.open("rb", buffering=0) as opened:
+            if opened.read(len(_HDF5)) != _HDF5:
                 raise InputError(f"{path}: not a saved fit; `bayes-sd fit RUNS -o fit.nc` makes one")
-            content += opened.read()
+            opened.seek(0)
+            content = opened.read()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     # A file that another NetCDF tool wrote again has no seal.
-    if content[-_SEAL_BYTES:].startswith(_SEAL):
-        content, seal = content[:-_SEAL_BYTES], content[-64:]
-        if hashlib.sha256(content).hexdigest().encode() != seal:
-            raise InputError(
-                f"{path}: the file is damaged: its checksum does not match. Fit again, or restore a copy"
-            )
+    seal = content[-_SEAL_BYTES:]
+    if seal.startswith(_SEAL) and seal != _seal(memoryview(content)[:-_SEAL_BYTES]):
+        raise InputError(
+            f"{path}: the file is damaged: its checksum does not match. Fit again, or restore a copy"
+        )
     try:
         with h5py.File(io.BytesIO(content), "r") as file:
             _check_version(file, path)

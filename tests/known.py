@@ -16,7 +16,8 @@ from bayes_sd import __version__
 from bayes_sd.catalogue import load_catalogue
 from bayes_sd.law import latency as law
 from bayes_sd.law.rounds import geometric, rounds_for
-from bayes_sd.model.hierarchy import BEND_KNOTS, RIPPLES, Hierarchy
+from bayes_sd.model.bends import BEND_KNOTS, RIPPLES
+from bayes_sd.model.hierarchy import Hierarchy
 from bayes_sd.model.inheritance import Inheritance
 from bayes_sd.model.priors import Priors, default_priors
 from bayes_sd.model.reach import reach_of

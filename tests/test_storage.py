@@ -129,3 +129,12 @@ def test_summary_reports_what_was_set_aside(tmp_path):
         CliRunner().invoke(main, ["summary", str(tmp_path / "fit.nc"), "--format", "json"]).stdout
     )
     assert len(report["set_aside"]) == report["runs"] and "cut off" in report["set_aside"][0]["fit_reason"]
+
+
+def test_a_path_may_start_at_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    fit = known_fit()
+    fit.save("~/fit.nc")
+    assert [path.name for path in tmp_path.iterdir()] == ["home"]
+    assert bayes_sd.load("~/fit.nc").verdict == fit.verdict

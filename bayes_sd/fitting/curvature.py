@@ -19,10 +19,14 @@ class Linearised(NamedTuple):
 
     residual: sparse.csr_array  # slopes, weighted so that its Gram matrix is the information
     log_scale: sparse.csr_array
+    weights: np.ndarray  # those of `residual`
     scale_information: np.ndarray  # of each row, about its own log scale
+    pull: np.ndarray  # of each row, the observed information between its weighted residual and its log scale
 
 
 class Curvature:
+    """The parameters are the sweeps up to `first`, the quantities up to `second`, and then the effects."""
+
     def __init__(self, design: Design) -> None:
         self.design, self.data = design, design.arrays
         self.first = len(design.sweeps)
@@ -33,6 +37,10 @@ class Curvature:
         _, self.kinds = np.unique([name.partition("[")[0] for name in names], return_inverse=True)
         self._rows, self._columns = self._dependencies().nonzero()
         self._prior_residual, self._prior_log_scale = self._prior_slopes()
+        self.is_scale = abs(self.at(self.prior_centre()).log_scale).sum(axis=0) > 0
+        # Eliminating local before shared keeps a factor sparse. A scale comes after all that it widens.
+        self.order = np.lexsort((self.is_scale, np.arange(self.size) >= self.second))
+        self.place = np.argsort(self.order)
 
     def prior_centre(self) -> np.ndarray:
         members = np.zeros(len(self.design.members))
@@ -61,13 +69,17 @@ class Curvature:
         normal = np.full(self.size - self.second, LIGHT_TAILS)
         tails = np.concatenate([np.full(here.shape[1], NOISE_TAILS), self.data["quantity_tails"], normal])
         # A Student-t's weight falls with the residual, and an outlier bends the density little.
-        weights = (tails + 1) ** 2 / (tails + 3) / (tails + (misses / scales) ** 2)
-        residual = sparse.diags_array(np.sqrt(weights) / scales) @ sparse.vstack(
-            [residual, self._prior_residual]
-        )
+        misses /= scales
+        weights = (tails + 1) / np.sqrt((tails + 3) * (tails + misses**2))
+        pull = -2 * tails * (tails + 1) * misses / (tails + misses**2) ** 2 / weights
+        residual = sparse.diags_array(weights / scales) @ sparse.vstack([residual, self._prior_residual])
         log_scale = sparse.vstack([log_scale, self._prior_log_scale], format="csr")
         log_scale.eliminate_zeros()
-        return Linearised(residual.tocsr(), log_scale, 2 * tails / (tails + 3))
+        return Linearised(residual.tocsr(), log_scale, weights / scales, 2 * tails / (tails + 3), pull)
+
+    def misses(self, point: np.ndarray) -> np.ndarray:
+        """The observations' residuals."""
+        return self._observations(point)[0]
 
     def _observations(self, point: np.ndarray) -> np.ndarray:
         """Residuals and log scales. The sweeps count as observed at zero, and come last."""

@@ -5,7 +5,6 @@ import importlib.util
 import os
 import sys
 import tempfile
-import warnings
 from collections.abc import Callable
 from functools import cache
 from itertools import pairwise
@@ -15,9 +14,10 @@ from types import ModuleType
 import numpy as np
 import platformdirs
 
-from bayes_sd.errors import BayesSDWarning, InputError
+from bayes_sd.errors import InputError, warn
 from bayes_sd.files import replacing
 from bayes_sd.fitting import kernels
+from bayes_sd.fitting.kernels import Change
 from bayes_sd.fitting.tracing import Tracer
 from bayes_sd.model import likelihood
 from bayes_sd.model.design import Design
@@ -25,11 +25,17 @@ from bayes_sd.model.design import Design
 Gradient = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
 _PARAMETERS = ("sweeps", "quantities", "members", "standard")
-# What `whiten` returns: the types, and the widths of those that are not vectors.
-_CHANGE = (
-    *(("float64", ""), *[("uint32", "")] * 4, ("float64", "")),
-    *(("int64", "2"), ("float64", ""), ("uint32", "2"), ("float64", "")),
-)
+# The arrays of a `Change` that hold indices, with how many in a row. The others are vectors of floats.
+_INDICES = {
+    "order": 1,
+    "starts": 1,
+    "split": 1,
+    "columns": 1,
+    "children": 2,
+    "followers": 2,
+    "axes": 2,
+    "bows": 3,
+}
 # Arrays arrive as a table of addresses and lengths. nutpie's threads can then call the last two functions
 # as C functions, without Python's lock. The kernels are pasted in because Numba's cache watches one file.
 _TEMPLATE = """
@@ -49,6 +55,13 @@ def pointer(typing, address):
         return builder.inttoptr(given[0], numba.core.cgutils.voidptr_t)
     return types.voidptr(address), cast
 
+@numba.extending.intrinsic(prefer_literal=True)
+def on_stack(typing, count):
+    def allocate(context, builder, signature, given):
+        double = context.get_value_type(types.double)
+        return numba.core.cgutils.alloca_once(builder, double, count.literal_value)
+    return DOUBLES(count), allocate
+
 @numba.njit(cache=True, **OPTIONS)
 def density(point, table):
     gradient = np.zeros(len(point))
@@ -63,10 +76,10 @@ def change_in(table):
 def whitened(size, white, gradient, value, table):
     white, gradient, table = carray(white, size), carray(gradient, size), carray(table, ({rows}, 2), np.int64)
     change = change_in(table)
-    point, log_jacobian, kept = to_model(white, *change)
+    point, log_jacobian, kept = to_model(white, change)
     total, slopes = density(point, table)
     value[0], check = total + log_jacobian, 0.0
-    for index, slope in enumerate(pull_back(slopes, white, kept, *change[1:])):
+    for index, slope in enumerate(pull_back(slopes, white, kept, change)):
         gradient[index] = slope
         check += slope
     return 0 if np.isfinite(value[0] + check) else 3
@@ -74,14 +87,14 @@ def whitened(size, white, gradient, value, table):
 @numba.cfunc(types.int64(types.uint64, types.uint64, DOUBLES, DOUBLES, types.voidptr), cache=True, **OPTIONS)
 def expand(size, _, white, point, table):
     change = change_in(carray(table, ({rows}, 2), np.int64))
-    for index, value in enumerate(to_model(carray(white, size), *change)[0]):
+    for index, value in enumerate(to_model(carray(white, size), change)[0]):
         point[index] = value
     return 0
 """
 
 
 class Density:
-    """Of a point as `Design.split` divides it. A change of variables is the tuple that `whiten` returns."""
+    """Of a point as `Design.split` divides it."""
 
     def __init__(self, design: Design) -> None:
         types = {
@@ -95,15 +108,11 @@ class Density:
     def __call__(self, point: np.ndarray) -> tuple[float, np.ndarray]:
         return self.functions.density(point, self._table)
 
-    def table_with(self, change: tuple[np.ndarray, ...]) -> np.ndarray:
+    def table_with(self, change: Change) -> np.ndarray:
         """For `functions.whitened` and `functions.expand`. It is good only while this and `change` live."""
-        assert all(
-            part.dtype == kind and part.flags.c_contiguous
-            for part, (kind, _) in zip(change, _CHANGE, strict=True)
-        )
         return np.vstack([self._table, *map(_place, change)])
 
-    def whitened(self, change: tuple[np.ndarray, ...]) -> Gradient:
+    def whitened(self, change: Change) -> Gradient:
         """What the sampler calls, as a Python function."""
 
         def call(white: np.ndarray) -> tuple[float, np.ndarray]:
@@ -114,8 +123,17 @@ class Density:
 
         return call
 
-    def to_model(self, white: np.ndarray, change: tuple[np.ndarray, ...]) -> np.ndarray:
-        return self.functions.to_model(white, *change)[0]
+    def to_model(self, white: np.ndarray, change: Change) -> np.ndarray:
+        return self.functions.to_model(white, tuple(change))[0]
+
+
+def packed(parts: dict[str, np.ndarray]) -> Change:
+    """In the types and shapes that the compiled code reads. A part that is left out is empty."""
+    arrays = []
+    for name in Change._fields:
+        array = np.ascontiguousarray(parts.get(name, ()), "uint32" if name in _INDICES else "float64")
+        arrays.append(array.reshape(-1, _INDICES[name]) if _INDICES.get(name, 1) > 1 else array)
+    return Change(*arrays)
 
 
 def _place(array: np.ndarray) -> tuple[int, int]:
@@ -123,8 +141,9 @@ def _place(array: np.ndarray) -> tuple[int, int]:
 
 
 def _source(arrays: tuple[tuple[str, str], ...]) -> str:
-    def read(row: int, kind: str, width: str = "") -> str:
-        return f"carray(pointer(table[{row}, 0]), (table[{row}, 1], {width}), np.{kind})"
+    def read(row: int, kind: str, width: int = 1) -> str:
+        shape = f"(table[{row}, 1], {width if width > 1 else ''})"
+        return f"carray(pointer(table[{row}, 0]), {shape}, np.{kind})"
 
     tracer, rows = Tracer(), len(_PARAMETERS) + len(arrays)
     data = {name: tracer.given(name) for name, _ in arrays}
@@ -136,8 +155,11 @@ def _source(arrays: tuple[tuple[str, str], ...]) -> str:
     return _TEMPLATE.format(
         kernels=Path(kernels.__file__).read_text(encoding="utf-8"),
         body="\n    ".join(lines + tracer.source(terms)),
-        change=", ".join(read(row, *part) for row, part in enumerate(_CHANGE, rows)),
-        rows=rows + len(_CHANGE),
+        change=", ".join(
+            read(row, "uint32", _INDICES[name]) if name in _INDICES else read(row, "float64")
+            for row, name in enumerate(Change._fields, rows)
+        ),
+        rows=rows + len(Change._fields),
     )
 
 
@@ -153,7 +175,7 @@ def _compiled(arrays: tuple[tuple[str, str], ...]) -> ModuleType:
             f"cannot keep compiled code in {folder}, so every fit compiles again; "
             "set BAYES_SD_CACHE to a writable folder"
         )
-        warnings.warn(message, BayesSDWarning, stacklevel=2)
+        warn(message)
         return _imported(Path(_scratch_folder().name) / f"{name}.py", source)
 
 

@@ -1,11 +1,29 @@
-"""The change of variables that runs around every gradient. See `whitening`. `density` compiles this file.
+"""The change of variables that runs around every gradient. See `whitening`. `density` compiles this file."""
 
-Everything is in the order of elimination until `order` maps it to the model's. A row of the factor starts
-at its diagonal. Entries from `split[row]` on are not the factor's: they are the slopes of the row's log
-width in the scales.
-"""
+from typing import NamedTuple
 
 import numpy as np
+
+
+class Change(NamedTuple):
+    """Past `order`, which maps it to the model's, everything is in the order of elimination."""
+
+    centre: np.ndarray
+    order: np.ndarray
+    # A row of the factor starts at its diagonal. Entries from `split[row]` on are not the factor's: they
+    # are the slopes of the row's log width in the scales.
+    starts: np.ndarray
+    split: np.ndarray
+    columns: np.ndarray
+    entries: np.ndarray
+    children: np.ndarray  # two for each pair: a row, or from the number of rows on an earlier pair
+    shares: np.ndarray  # the first child's, of the pair's sum
+    followers: np.ndarray  # (effect, cost)
+    follow_by: np.ndarray
+    axes: np.ndarray  # (axis, row): how far along each loose axis a point is
+    axis_by: np.ndarray
+    bows: np.ndarray  # (row, axis, axis): how the row moves with their product
+    bow_by: np.ndarray
 
 
 def log(value: float) -> float:
@@ -20,23 +38,13 @@ def log(value: float) -> float:
     return 2 * ratio * series + np.int32(exponent) * 0.6931471805599453 if 0 < value < np.inf else np.nan
 
 
-def to_model(
-    white: np.ndarray,
-    centre: np.ndarray,
-    order: np.ndarray,
-    starts: np.ndarray,
-    split: np.ndarray,
-    columns: np.ndarray,
-    entries: np.ndarray,
-    children: np.ndarray,
-    shares: np.ndarray,
-    followers: np.ndarray,
-    follow_by: np.ndarray,
-) -> tuple[np.ndarray, float, np.ndarray]:
-    """The model's point, the log Jacobian, and what `pull_back` needs: widths, then the pairs' shares."""
+def to_model(white: np.ndarray, change: Change) -> tuple[np.ndarray, float, np.ndarray]:
+    """The model's point, the log Jacobian, and for `pull_back` the widths, pairs' shares and axes."""
+    centre, order, starts, split, columns, entries = change[:6]
+    children, shares, followers, follow_by, axes, axis_by, bows, bow_by = change[6:]
     size, pairs = len(white), len(shares)
-    move, shift, kept = np.empty(size + pairs), np.zeros(size + pairs), np.empty(size + pairs)
-    log_jacobian = 0.0
+    move, shift, kept = np.empty(size + pairs), np.zeros(size + pairs), np.zeros(2 * size + pairs)
+    log_jacobian, along = 0.0, kept[size + pairs :]
     for row in range(size - 1, -1, -1):
         total, log_width = 0.0, 0.0
         for entry in range(starts[row] + 1, split[row]):
@@ -46,6 +54,10 @@ def to_model(
         log_jacobian += log_width
         kept[row] = np.exp(log_width) if log_width else 1.0
         move[row] = (white[row] * kept[row] - total) / entries[starts[row]]
+    for link in range(len(axis_by)):
+        along[axes[link, 0]] += axis_by[link] * move[axes[link, 1]]
+    for link in range(len(bow_by)):
+        move[bows[link, 0]] += bow_by[link] * along[bows[link, 1]] * along[bows[link, 2]]
     for pair in range(pairs):
         first, second, share = move[children[pair, 0]], move[children[pair, 1]], shares[pair]
         line = move[size + pair] = share * first + (1 - share) * second
@@ -63,21 +75,10 @@ def to_model(
     return point, log_jacobian, kept
 
 
-def pull_back(
-    gradient: np.ndarray,
-    white: np.ndarray,
-    kept: np.ndarray,
-    order: np.ndarray,
-    starts: np.ndarray,
-    split: np.ndarray,
-    columns: np.ndarray,
-    entries: np.ndarray,
-    children: np.ndarray,
-    shares: np.ndarray,
-    followers: np.ndarray,
-    follow_by: np.ndarray,
-) -> np.ndarray:
+def pull_back(gradient: np.ndarray, white: np.ndarray, kept: np.ndarray, change: Change) -> np.ndarray:
     """The gradient in the sampler's coordinates, Jacobian included, from that in the model's."""
+    _, order, starts, split, columns, entries = change[:6]
+    children, shares, followers, follow_by, axes, axis_by, bows, bow_by = change[6:]
     size, pairs = len(gradient), len(shares)
     below, pulled = np.zeros(size + pairs), np.zeros(size + pairs)
     for row in range(size):
@@ -90,6 +91,13 @@ def pull_back(
         bent = below[size + pair] * (shares[pair] - kept[size + pair])
         pulled[children[pair, 0]] += shares[pair] * pulled[size + pair] + bent
         pulled[children[pair, 1]] += (1 - shares[pair]) * pulled[size + pair] - bent
+    along, on_axis = kept[size + pairs :], np.zeros(size)
+    for link in range(len(bow_by)):
+        value = bow_by[link] * pulled[bows[link, 0]]
+        on_axis[bows[link, 1]] += value * along[bows[link, 2]]
+        on_axis[bows[link, 2]] += value * along[bows[link, 1]]
+    for link in range(len(axis_by)):
+        pulled[axes[link, 1]] += axis_by[link] * on_axis[axes[link, 0]]
     result = np.empty(size)
     for row in range(size):
         value = pulled[row] / entries[starts[row]]

@@ -1,7 +1,6 @@
 """The steps of a fit, from validated runs to a `Posterior`."""
 
 import platform
-import warnings
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
@@ -12,7 +11,7 @@ from threadpoolctl import threadpool_limits
 
 from bayes_sd import __version__
 from bayes_sd.catalogue import Catalogue
-from bayes_sd.errors import BayesSDWarning, InputError
+from bayes_sd.errors import InputError, warn
 from bayes_sd.fitting.fitted import fitted_state
 from bayes_sd.fitting.sampler import Sample, sample
 from bayes_sd.fitting.starting_point import StartingPoint, starting_point
@@ -26,7 +25,6 @@ from bayes_sd.model.setups import Setup, setups_of
 from bayes_sd.model.spread_calibration import calibrate
 from bayes_sd.posterior import Block, Posterior
 
-DEFAULT_DRAWS = 1000
 MAX_RUNS, MAX_DEPLOYMENTS = 100_000, 300
 
 
@@ -36,7 +34,7 @@ def fit_posterior(
     *,
     prior: str | Path | Posterior = "reference",
     seed: int = 0,
-    draws: int = DEFAULT_DRAWS,
+    draws: int = 1000,
     cores: int | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Posterior:
@@ -47,10 +45,8 @@ def fit_posterior(
     start = starting_point(prior)
     setups = setups_of(runs, catalogue, start.priors)
     screened = screen(runs, setups)
-    notes = list(runs.attrs.get("skipped", []))
-    for note in _check(runs, setups, screened, start):
-        warnings.warn(note, BayesSDWarning, stacklevel=3)
-        notes.append(note)
+    notes = _check(runs, setups, screened, start)
+    warn(*notes)
     design = build_design(runs, setups, screened, Hierarchy(start.priors), start.inherited)
     rng = np.random.default_rng(seed)
     # The chains have the cores, and one thread keeps BLAS's sums in one order.
@@ -77,7 +73,7 @@ def fit_posterior(
         inherited=start.inherited.only(design.shared),
         catalogue=catalogue,
         seed=int(seed),
-        notes=notes,
+        notes=[*runs.attrs.get("skipped", []), *notes],
         versions={"bayes_sd": __version__, "python": platform.python_version()}
         | {name: version(name) for name in ("numpy", "numba", "nutpie", "pymc", "arviz")},
     )

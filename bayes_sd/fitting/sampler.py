@@ -9,6 +9,7 @@ from nutpie.compile_pymc import CompiledPyMCModel
 
 from bayes_sd.fitting.density import Density
 from bayes_sd.fitting.diagnostics import judge
+from bayes_sd.fitting.kernels import Change
 from bayes_sd.fitting.whitening import whiten
 from bayes_sd.model.design import Design
 from bayes_sd.posterior import Verdict
@@ -71,7 +72,7 @@ def sample(
 
 def run_chains(
     density: Density,
-    change: tuple[np.ndarray, ...],
+    change: Change,
     rng: np.random.Generator,
     attempt: Attempt,
     *,

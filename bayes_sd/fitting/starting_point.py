@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from bayes_sd import storage
 from bayes_sd.errors import InputError
+from bayes_sd.files import user_path
 from bayes_sd.model.inheritance import Inheritance
 from bayes_sd.model.priors import Priors, default_priors, read_priors
 from bayes_sd.posterior import Posterior
@@ -24,7 +25,7 @@ def starting_point(prior: str | Path | Posterior) -> StartingPoint:
         return _from_fit("an earlier fit", prior, prior.priors, set())
     if prior == "weak":
         return _weak("weak", default_priors())
-    if prior != "reference" and not Path(prior).is_file():
+    if prior != "reference" and not user_path(prior).is_file():
         raise InputError(
             f"--prior {prior}: no such file; give reference, weak, a TOML file of priors or a saved fit"
         )

@@ -54,6 +54,8 @@ class Vector:
         return _apply("div", other, self)
 
     def __pow__(self, exponent: int) -> "Vector":
+        if exponent == 2 and self.operation == "sqrt" and isinstance(self.arguments[0], Vector):
+            return self.arguments[0]
         return self if exponent == 1 else self * self ** (exponent - 1)
 
     def __getitem__(self, places: "Vector") -> "Vector":
@@ -205,19 +207,24 @@ def _loop(result: Vector, use: str | None, slope: str | None) -> list[str]:
 
 
 def _loop_in_blocks(term: Vector) -> list[str]:
-    """Gathers, computes and scatters a block at a time, so that the compiler vectorises the computing."""
+    """Gathers, computes and scatters a block at a time, so that the compiler vectorises the computing.
+
+    It does so only if the block is on the stack, where no array that is read can overlap it.
+    """
     reads, arithmetic, slopes = _body(term, "total += {}", "1.0")
-    held = {name: f"held[np.uint64({row * _BLOCK}) + j]" for row, (name, _) in enumerate(reads + slopes)}
+    gathers = [(name, source) for name, source in reads if not source.endswith("[i]")]
+    held = {name: f"held[np.uint64({row * _BLOCK}) + j]" for row, (name, _) in enumerate(gathers + slopes)}
     each, element = "for j in range(np.uint64(count))", "i = np.uint64(start) + j"
-    middle = [*(f"{name} = {held[name]}" for name, _ in reads), *arithmetic]
+    middle = [*(f"{name} = {held.get(name, source)}" for name, source in reads), *arithmetic]
     lines = [
         f"count = min({_BLOCK}, {term.length} - start)",
-        *_block(each, [element, *(f"{held[name]} = {source}" for name, source in reads)]),
-        *_block(each, middle + [f"{held[name]} = {name}" for name, _ in slopes]),
+        *_block(each, [element, *(f"{held[name]} = {source}" for name, source in gathers)]),
+        *_block(each, [element, *middle, *(f"{held[name]} = {name}" for name, _ in slopes)]),
         *_block(each, [element, *(f"{target} += {held[name]}" for name, target in slopes)]),
     ]
+    size = len(held) * _BLOCK
     return [
-        f"held = np.empty({len(held) * _BLOCK})",
+        f"held = carray(on_stack({size}), {size})",
         *_block(f"for start in range(0, {term.length}, {_BLOCK})", lines),
     ]
 

@@ -1,7 +1,6 @@
 """`measure`: warm up, find the ceiling, then measure a few loads below it."""
 
 import math
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from bayes_sd.errors import BayesSDWarning, InputError
+from bayes_sd.errors import InputError, warn
 from bayes_sd.measuring.bench import Bench, check_bench_args, find_vllm
 from bayes_sd.measuring.counters import Change
 from bayes_sd.measuring.limits import check_limit
@@ -97,7 +96,7 @@ def measure(
         table = RunTable(output)
         reporter.introduce(description, columns)
         if columns["k"] and workload.label == "random":
-            _warn("acceptance on random prompts says little about real text: give your own with --prompts")
+            warn("acceptance on random prompts says little about real text: give your own with --prompts")
 
         sweep = _Sweep(bench, table, columns, float(duration), reporter)
         if resume:
@@ -122,7 +121,7 @@ def _automatic_loads(done: Done, max_concurrency: int, count: int, reporter: Rep
     if step.reached:
         reporter.say(f"the ceiling is about {step.rps:.3g} requests/s")
     else:
-        _warn(
+        warn(
             f"throughput was still rising at concurrency {max_concurrency}, so the ceiling is above "
             f"{step.rps:.3g} requests/s. Raise --max-concurrency to find it"
         )
@@ -169,7 +168,7 @@ class _Sweep:
         for caution in cautions:
             if caution not in self.cautions:
                 self.cautions.append(caution)
-                _warn(caution)
+                warn(caution)
 
     def _count(self, row: Row) -> None:
         needed = ("concurrency" if row.get("arrivals") == "closed" else "rps", "achieved_rps", "latency_s")
@@ -237,7 +236,3 @@ def _disturbances(change: Change, requests: int, what: str, k: int) -> list[str]
             "overstates tokens per step; drafted_share holds the share that had one"
         )
     return found
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, BayesSDWarning, stacklevel=2)

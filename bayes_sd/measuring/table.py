@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 from filelock import FileLock
 
-from bayes_sd.errors import BayesSDWarning, InputError
+from bayes_sd.errors import BayesSDWarning, InputError, warn
 from bayes_sd.files import user_path
 from bayes_sd.measuring.server import Description
 from bayes_sd.readers import read_runs
@@ -67,7 +67,7 @@ def shared_columns(server: Description, given: Row) -> Row:
             message = (
                 f"the server does not tell its {column}, which a fit needs: add --set {column}={example}"
             )
-            warnings.warn(f"{message} or the like", BayesSDWarning, stacklevel=2)
+            warn(f"{message} or the like")
     return columns
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 import time
-import warnings
 from collections.abc import Mapping
 from contextlib import closing, suppress
 from datetime import UTC, datetime
@@ -11,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from bayes_sd.errors import BayesSDWarning, InputError
+from bayes_sd.errors import InputError, warn
 from bayes_sd.measuring.counters import Change, by_engine
 from bayes_sd.measuring.limits import check_limit
 from bayes_sd.measuring.progress import Reporter
@@ -62,7 +61,7 @@ def watch(
     watcher.reporter.say(f"runs added to {table.path}: {len(rows)}; skipped: {len(watcher.skipped)}")
     if watcher.skipped and not progress:
         message = f"windows skipped: {len(watcher.skipped)}. The first was {watcher.skipped[0]}"
-        warnings.warn(message, BayesSDWarning, stacklevel=2)
+        warn(message)
     runs = as_frame(rows)
     runs.attrs["skipped"] = watcher.skipped
     return runs

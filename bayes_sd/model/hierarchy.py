@@ -12,14 +12,9 @@ from bayes_sd.model.setups import Deployment, Drafter, Setup
 
 # Student-t degrees of freedom. Heavy tails let one odd deployment, sweep or run be what it is.
 QUANTITY_TAILS = 6.0
-NOISE_TAILS = 4.0
+NOISE_TAILS = 4
 # As good as normal. With heavy tails, neighbouring bends would take turns at being the outlier.
 LIGHT_TAILS = 1000.0
-# The marginal cost of load is constant from each knot, 2^j, to the next, and its logarithm takes a step at
-# every knot. It is 0 on the anchor's stretch, which is where the costs are quoted.
-BEND_ANCHOR = {"batch": 3, "tokens": 5}
-BEND_KNOTS = {"batch": 11, "tokens": 14}
-RIPPLES = 11
 # A server start has an error of its own on the whole latency, and another on C2.
 SWEEP_ERRORS = ("sweep", "sweep_c2")
 
@@ -50,12 +45,6 @@ class Quantity(NamedTuple):
     @property
     def name(self) -> str:
         return f"{self.kind}[{self.owner}]"
-
-
-def steps_to(walk: str, knot: int) -> list[tuple[int, float]]:
-    """The steps, with their signs, that lead from a walk's anchor to a knot. Step j ends at knot j + 1."""
-    anchor = BEND_ANCHOR[walk]
-    return [(step, 1.0 if knot > anchor else -1.0) for step in range(min(knot, anchor), max(knot, anchor))]
 
 
 class Hierarchy:

@@ -136,7 +136,7 @@ def expected(ops: Any, data: Data, quantities: Array, sweeps: Array) -> Expected
 def pointwise(ops: Any, data: Data, quantities: Array, sweeps: Array) -> dict[str, Array]:
     """The log likelihood of each run, its latency's Jacobian included, and of each measured acceptance."""
     found = expected(ops, data, quantities, sweeps)
-    each = {name: _student(ops, data[name], observed) for name, observed in found.observations.items()}
+    each = {name: _noise(ops, data[name], observed) for name, observed in found.observations.items()}
     return {
         "run": each["log_latency"] + found.log_jacobian + data["has_ttft"] * each["log_ttft"],
         "acceptance": each["acceptance"],
@@ -153,7 +153,7 @@ def log_density(
         _normal(standard),
         _normal(members / member_scale(ops, data, shared)) - shared[data["member_scale"]],
         _student(ops, quantities, prior, data["quantity_tails"], data["quantity_constant"]),
-        _student(ops, sweeps, Observed(0.0, sweep_scale(ops, data, quantities))),
+        _noise(ops, sweeps, Observed(0.0, sweep_scale(ops, data, quantities))),
         *pointwise(ops, data, quantities, sweeps).values(),
     ]
 
@@ -166,11 +166,13 @@ def student_constant(nu: float) -> float:
     return math.lgamma((nu + 1) / 2) - math.lgamma(nu / 2) - math.log(nu * math.pi) / 2
 
 
-_NOISE_CONSTANT = student_constant(NOISE_TAILS)
-
-
-def _student(
-    ops: Any, value: Array, observed: Observed, nu: Array = NOISE_TAILS, constant: Array = _NOISE_CONSTANT
-) -> Array:
+def _student(ops: Any, value: Array, observed: Observed, nu: Array, constant: Array) -> Array:
     standard = (value - observed.location) / observed.scale
     return constant - ops.log(observed.scale) - (nu + 1) / 2 * ops.log(1 + standard**2 / nu)
+
+
+def _noise(ops: Any, value: Array, observed: Observed) -> Array:
+    """`_student` for `NOISE_TAILS`. A whole number of them needs only one logarithm, and no square root."""
+    variance = observed.scale**2
+    precision = 1 / (variance + (value - observed.location) ** 2 / NOISE_TAILS)
+    return student_constant(NOISE_TAILS) + ops.log((variance * precision) ** NOISE_TAILS * precision) / 2

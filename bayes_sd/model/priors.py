@@ -7,9 +7,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bayes_sd.catalogue import read_toml
 from bayes_sd.errors import InputError
-from bayes_sd.files import MODELS_DIR
+from bayes_sd.files import MODELS_DIR, read_toml
 
 _KINDS = ("sequential", "parallel", "lookup")
 

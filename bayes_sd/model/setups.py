@@ -151,6 +151,10 @@ class Setup:
         forced = "" if math.isnan(self.alpha) else f", alpha {self.alpha:g}"
         return f"{(self.drafter or self.deployment).label}, k {self.k}{forced}, {self.request_label}"
 
+    def sweep_label(self, sweep: str) -> str:
+        """Of the server start that a row belongs to, given its `sweep` cell."""
+        return f"{self.deployment.label}, {sweep}" if sweep else self.label
+
     def stated_survival(self) -> np.ndarray | None:
         """Acceptance by position as the row gives it, or None if it has to be inferred."""
         if self.k == 0:

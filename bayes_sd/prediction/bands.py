@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import pandas as pd
 
-from bayes_sd.errors import InputError
+from bayes_sd.errors import InputError, warn
 from bayes_sd.law.load import variability
 from bayes_sd.model.setups import Setup, setups_of
 from bayes_sd.posterior import Posterior
-from bayes_sd.prediction.caveats import caveats, does_not_fit, extrapolations, warn
+from bayes_sd.prediction.caveats import caveats, does_not_fit, extrapolations
 from bayes_sd.prediction.curves import Curve
 from bayes_sd.prediction.outcome import TIME_METRICS, Load, Outcome, Predictor, capacity
 
@@ -93,7 +93,7 @@ def simulate(
     for rows, setup, load in grouped_loads(posterior, cases):
         curve = predictor.curve(setup, new_run=new_run)
         if not curve.fits:
-            warn([_too_large(setup)])
+            warn(_too_large(setup))
         if metric == "capacity":
             values, p_overload, batches = _capacities(curve, load)
         else:
@@ -147,7 +147,7 @@ def predict(
         and cases.rps.isna().all()
         and cases.concurrency.isna().all()
     ):
-        warn(["no load was given, so it is taken to be one request at a time; give --rps"])
+        warn("no load was given, so it is taken to be one request at a time; give --rps")
         cases = cases.assign(arrivals="closed", concurrency=1.0)
     found = {name: np.empty(len(cases)) for name in ("median", "lower", "upper", "p_overload")}
     extrapolated: list[list[str]] = [[]] * len(cases)
@@ -156,7 +156,7 @@ def predict(
             found[name][part.rows] = values
         for row, names in zip(part.rows, part.extrapolated, strict=True):
             extrapolated[row] = names
-    warn(caveats(posterior, extrapolated))
+    warn(*caveats(posterior, extrapolated))
     return shown_columns(cases).assign(**found, extrapolates=[" ".join(names) for names in extrapolated])
 
 
@@ -171,7 +171,7 @@ def labelled_draws(
     for part in simulate(predictor, cases, metric, new_run=new_run):
         values[part.rows] = part.values
         extrapolated += part.extrapolated
-    warn(caveats(posterior, extrapolated))
+    warn(*caveats(posterior, extrapolated))
     shown = shown_columns(cases)
     coords = {
         name: ("case", shown[name].to_numpy()) for name in shown if name not in ("case", "sample", metric)

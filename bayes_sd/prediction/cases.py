@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayes_sd.errors import InputError
+from bayes_sd.errors import InputError, warn
 from bayes_sd.posterior import Posterior
-from bayes_sd.prediction.caveats import warn
 from bayes_sd.prediction.filling import DESCRIBING, LOAD_COLUMNS, Filler
 from bayes_sd.runs import CASE_COLUMNS, read_table, validate_cases
 from bayes_sd.runs.cells import as_text
@@ -60,7 +59,7 @@ def complete_cases(
         rows.append(done[cells_given])
     filled = pd.DataFrame(rows, index=frame.index).reindex(columns=list(DESCRIBING))
     frame = frame.assign(**{column: filled[column].array for column in DESCRIBING})
-    warn(filler.assumptions)
+    warn(*filler.assumptions)
     return validate_cases(frame, source=source, catalogue=posterior.catalogue)
 
 

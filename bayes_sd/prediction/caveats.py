@@ -1,20 +1,13 @@
 """What an answer has to say about itself: where it extrapolates, and a fit that failed its checks."""
 
-import functools
 import math
-import os
-import warnings
 from collections import Counter
 from collections.abc import Iterable
-from pathlib import Path
 
-from bayes_sd.errors import BayesSDWarning
 from bayes_sd.model.reach import PARTS, doublings_beyond, measured_range
 from bayes_sd.model.setups import Deployment, Setup
 from bayes_sd.posterior import Posterior
 
-# A cached property puts a frame of functools between two of the package's.
-_NOT_THE_USERS = (f"{Path(__file__).parents[1]}{os.sep}", functools.__file__.removesuffix(".py"))
 # Nearer than this to a measured value is no news.
 _DOUBLINGS = 0.25
 _EXPLANATIONS = {
@@ -82,9 +75,3 @@ def caveats(
 
 def does_not_fit(target: Deployment) -> str:
     return f"{target.model} at {target.precision} does not fit in {target.gpus} x {target.hardware}"
-
-
-def warn(messages: Iterable[str]) -> None:
-    """Each warning points at the user's own line, however deep in the package it arose."""
-    for message in messages:
-        warnings.warn(message, BayesSDWarning, skip_file_prefixes=_NOT_THE_USERS, stacklevel=2)

@@ -10,8 +10,8 @@ import numpy as np
 from bayes_sd.law import latency as law
 from bayes_sd.law.rounds import moments, rounds_for, rounds_variance
 from bayes_sd.model.batch_cap import LARGEST_BATCH, batch_cap, fits_in_memory
-from bayes_sd.model.design import knot_below, ripple_below
-from bayes_sd.model.hierarchy import BEND_KNOTS, RIPPLES, SWEEP_ERRORS, steps_to
+from bayes_sd.model.bends import BEND_KNOTS, RIPPLES, knot_below, ripple_below, steps_to
+from bayes_sd.model.hierarchy import SWEEP_ERRORS
 from bayes_sd.model.reach import doublings_beyond, largest_batch
 from bayes_sd.model.screening import CLOSED_TTFT_DOUBT, TTFT_DOUBT
 from bayes_sd.model.setups import Deployment, Drafter, Setup

@@ -1,7 +1,6 @@
 """From whatever a user names to one run table."""
 
 import os
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import compress
@@ -11,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from bayes_sd.catalogue import Catalogue, load_catalogue
-from bayes_sd.errors import BayesSDWarning
+from bayes_sd.errors import warn
 from bayes_sd.readers.completing import complete_inputs
 from bayes_sd.readers.inputs import Input, Source, drop_summaries, read_inputs, stacked
 from bayes_sd.readers.repeats import repeated_runs
@@ -67,11 +66,11 @@ def read_runs(
         notes.append(f"{where}: the same run as {review.places[original]}, counted once")
     gaps = [_describe_gap(review, gap, owners) for gap in _within(review.gaps, keep)]
 
-    _warn([f"skipped {message}" for message in _by_cause(skipped)])
+    warn(*(f"skipped {message}" for message in _by_cause(skipped)))
     if complete and gaps:
         validation.raise_all(gaps + hints)
     cautions = [review.describe(caution) for caution in _within(review.cautions, keep)]
-    _warn(hints + notes + _flags(inputs, places, keep) + cautions + gaps)
+    warn(*hints, *notes, *_flags(inputs, places, keep), *cautions, *gaps)
     if complete:
         review.fill("gpus", 1)
     table = validation.finished(review, frame.infer_objects())[keep].reset_index(drop=True)
@@ -133,8 +132,3 @@ def _by_cause(messages: list[str]) -> list[str]:
 def _joined(places: list[str]) -> str:
     file = places[0].rpartition(" row ")[0]
     return ", ".join([places[0], *(place.removeprefix(f"{file} row ") for place in places[1:])])
-
-
-def _warn(messages: list[str]) -> None:
-    for message in messages:
-        warnings.warn(message, BayesSDWarning, stacklevel=3)

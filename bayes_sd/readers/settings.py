@@ -8,9 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-from bayes_sd.catalogue import read_toml
 from bayes_sd.errors import InputError
-from bayes_sd.files import user_path
+from bayes_sd.files import read_toml, user_path
 from bayes_sd.runs.cells import as_text, tidy
 from bayes_sd.runs.columns import COLUMNS, NUMBER_COLUMNS, intended_column, known_column, snake_case
 from bayes_sd.runs.review import first_of

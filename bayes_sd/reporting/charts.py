@@ -10,8 +10,8 @@ import pandas as pd
 
 from bayes_sd.decisions.compare import Comparison
 from bayes_sd.decisions.sentences import number, percent
+from bayes_sd.errors import warn
 from bayes_sd.model.screening import USED
-from bayes_sd.prediction.caveats import warn
 from bayes_sd.reporting.axes import finite, linear_axis, log_axis
 from bayes_sd.reporting.chart import (
     PALETTE,
@@ -257,4 +257,4 @@ def _noting_overload(names: Sequence[str], rows: pd.DataFrame) -> list[str]:
 
 
 def _warn_of_cut(most: int, count: int, noun: str) -> None:
-    warn([f"The plot shows only the first {most} of {count:,} {noun}."])
+    warn(f"The plot shows only the first {most} of {count:,} {noun}.")

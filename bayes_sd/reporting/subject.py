@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayes_sd.errors import InputError
+from bayes_sd.errors import InputError, warn
 from bayes_sd.model.reach import measured_range
 from bayes_sd.model.screening import USED
 from bayes_sd.model.setups import Setup, setups_of
 from bayes_sd.posterior import Posterior
 from bayes_sd.prediction.cases import complete_cases, listed, stated
-from bayes_sd.prediction.caveats import does_not_fit, warn
+from bayes_sd.prediction.caveats import does_not_fit
 from bayes_sd.prediction.filling import LOAD_COLUMNS, SAME_LENGTH
 from bayes_sd.prediction.outcome import Predictor, capacity
 
@@ -113,7 +113,7 @@ def servers_of(posterior: Posterior, columns: Mapping[str, Any]) -> list[Server]
     if "method" in guessed and len(set(posterior.runs.method) - {"none"}) == 1:
         del guessed["method"]
     if guessed:
-        warn([guess_notice(guessed)])
+        warn(guess_notice(guessed))
 
     load = {name: given.pop(name) for name in LOAD_COLUMNS if name in given}
     for name in ("arrivals", "burstiness", *["concurrency"] * ("rps" in load)):

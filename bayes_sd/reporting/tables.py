@@ -9,12 +9,12 @@ import pandas as pd
 from bayes_sd.decisions.break_even import break_even_rate
 from bayes_sd.decisions.candidates import Demand
 from bayes_sd.decisions.judging import Judge
-from bayes_sd.errors import InputError
+from bayes_sd.errors import InputError, warn
 from bayes_sd.model.setups import Setup, setups_of
 from bayes_sd.posterior import Posterior
 from bayes_sd.prediction import bands
 from bayes_sd.prediction.cases import complete_cases, listed, values_of
-from bayes_sd.prediction.caveats import caveats, extrapolations, warn
+from bayes_sd.prediction.caveats import caveats, extrapolations
 from bayes_sd.prediction.costs import cost_table, phases_of
 from bayes_sd.prediction.filling import spelling
 from bayes_sd.prediction.outcome import Load
@@ -125,7 +125,7 @@ def phases_table(servers: Sequence[Server], prob: float) -> pd.DataFrame:
             times = phases_of(predictor, outcome, index) | {"total": outcome.metric("latency")[index]}
             found += [{"row": row, "phase": name, **bands.band(times[name], prob)} for name in times]
             extrapolated.append(extrapolations(predictor.posterior, setup, np.median(batch)))
-    warn(caveats(predictor.posterior, extrapolated))
+    warn(*caveats(predictor.posterior, extrapolated))
     times_table = pd.DataFrame(found).sort_values("row", kind="stable").set_index("row")
     return (
         bands.shown_columns(cases)
@@ -153,7 +153,7 @@ def costs_table(posterior: Posterior, columns: Mapping[str, Any], prob: float) -
             measured = ", ".join(str(value) for value in table[name].unique() if value != "") or "none"
             raise InputError(f"no measured deployment has that {name}. The fit has {measured}")
         table = table[matches | (table[name] == "") & (name == "method")]
-    warn(caveats(posterior))
+    warn(*caveats(posterior))
     return table.reset_index(drop=True)
 
 
@@ -190,7 +190,7 @@ def best_k_table(posterior: Posterior, columns: Mapping[str, Any]) -> pd.DataFra
                 latency_s=medians.min(axis=0),
             )
         )
-    warn(caveats(posterior, extrapolated))
+    warn(*caveats(posterior, extrapolated))
     return pd.concat(parts, ignore_index=True)
 
 

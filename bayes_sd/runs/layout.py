@@ -1,10 +1,9 @@
 """Finding the table among a file's rows: below titles, and between notes and totals."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
-from bayes_sd.errors import BayesSDWarning, InputError
+from bayes_sd.errors import InputError, warn
 from bayes_sd.runs.columns import known_column, snake_case
 
 HEADER_WITHIN = 50
@@ -53,7 +52,7 @@ def header_and_body(rows: list[Row], path: Path, *, is_text: bool) -> tuple[list
         if first.startswith(("# ", "```")) or first.rstrip(":") in totals or (is_wide and _is_remark(cells)):
             note = next(str(cell) for cell in cells if not is_blank(cell))
             message = f"{path} row {number}: left out as a note or a total: {note[:60]!r}"
-            warnings.warn(message, BayesSDWarning, stacklevel=2)
+            warn(message)
             continue
         if is_text and len(cells) > len(header) and count_filled(cells[len(header) :]):
             raise InputError(

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from bayes_sd.errors import BayesSDWarning, InputError
+from bayes_sd.errors import InputError, warn
 from bayes_sd.files import user_path
 from bayes_sd.runs.cells import tidy
 from bayes_sd.runs.layout import HEADER_WITHIN, Row, count_filled, find_header, header_and_body, is_blank
@@ -106,11 +106,7 @@ def _sheet_rows(path: Path) -> list[Row]:
         raise InputError(f"{path}: the workbook is empty")
     best = max(known, key=known.__getitem__)
     if others := [title for title in known if title != best and known[title] >= 3]:
-        warnings.warn(
-            f"{path}: read only the sheet {best!r}; save {', '.join(map(repr, others))} as separate files",
-            BayesSDWarning,
-            stacklevel=2,
-        )
+        warn(f"{path}: read only the sheet {best!r}; save {', '.join(map(repr, others))} as separate files")
     return sheets[best]
 
 

@@ -1,13 +1,12 @@
 """The one place where runs and cases are validated."""
 
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
 from bayes_sd.catalogue import Catalogue, load_catalogue
-from bayes_sd.errors import BayesSDWarning, InputError
+from bayes_sd.errors import InputError, warn
 from bayes_sd.runs import rules
 from bayes_sd.runs.cells import AMBIGUOUS, as_text, tidy
 from bayes_sd.runs.columns import COLUMNS, TEXT_COLUMNS, intended_column, snake_case
@@ -52,8 +51,7 @@ def _validate(
             messages.append(f"{source}: no column {gap.column}: {review.cause(gap)}")
     if messages:
         raise_all(messages + heading_hints(frame, source))
-    for message in [*heading_hints(frame, source), *map(review.describe, review.cautions)]:
-        warnings.warn(message, BayesSDWarning, stacklevel=3)
+    warn(*heading_hints(frame, source), *map(review.describe, review.cautions))
     review.fill("gpus", 1)
     return finished(review, frame), list(review.places)
 
@@ -161,5 +159,5 @@ def without_duplicates(runs: pd.DataFrame, places: Sequence[str]) -> pd.DataFram
     if len(rows):
         where = first_of([places[row] for row in rows.tolist()])
         message = f"{where}: an exact duplicate of an earlier run, counted once"
-        warnings.warn(message, BayesSDWarning, stacklevel=3)
+        warn(message)
     return runs.drop(index=runs.index[rows]).reset_index(drop=True)

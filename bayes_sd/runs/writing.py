@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from bayes_sd.errors import InputError
-from bayes_sd.files import replacing, user_path
+from bayes_sd.files import replacing
 
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
@@ -30,7 +30,7 @@ def write_table(frame: pd.DataFrame, path: str | Path) -> None:
     suffix = Path(path).suffix.lower()
     if suffix in (".json", ".jsonl", ".yaml", ".yml", ".xls", ".ods", ".nc", ".toml"):
         raise InputError(f"cannot write {path}: a table is saved as .csv, .tsv, .xlsx or .parquet")
-    with replacing(user_path(path)) as scratch:
+    with replacing(path) as scratch:
         if suffix == ".xlsx":
             _write_xlsx(frame, scratch)
         elif suffix == ".parquet":

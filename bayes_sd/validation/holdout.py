@@ -13,7 +13,7 @@ import pandas as pd
 
 from bayes_sd.catalogue import Catalogue
 from bayes_sd.errors import BayesSDWarning, InputError
-from bayes_sd.fitting.run import DEFAULT_DRAWS, fit_posterior
+from bayes_sd.fitting.run import fit_posterior
 from bayes_sd.fitting.starting_point import starting_point
 from bayes_sd.model.screening import screen
 from bayes_sd.model.setups import setups_of
@@ -48,7 +48,7 @@ def cross_validate(
     folds: int,
     prior: str | Path,
     seed: int,
-    draws: int = DEFAULT_DRAWS,
+    draws: int,
     executor: Executor | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Validation:

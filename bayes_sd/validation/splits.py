@@ -21,10 +21,7 @@ def folds_of(
     runs: pd.DataFrame, setups: list[Setup], screened: pd.DataFrame, holdout: str, most: int, seed: int
 ) -> list[Fold]:
     """With more groups than `most`, the groups are dealt at random into that many folds."""
-    sweeps = [
-        f"{setup.deployment.label}, {sweep}" if sweep else setup.label
-        for setup, sweep in zip(setups, runs.sweep, strict=True)
-    ]
+    sweeps = [setup.sweep_label(sweep) for setup, sweep in zip(setups, runs.sweep, strict=True)]
     if holdout == "high-load":
         high = _above_half(runs, screened, np.array(sweeps))
         if high.all() or not high.any():

@@ -137,6 +137,7 @@ def test_a_runs_likelihood_is_student_t_in_its_log_latency_and_ttft(design, chan
 
 
 def test_whitening_counts_its_own_jacobian(density, change):
+    assert all(len(part) for part in change), "these runs should need every kind of change"
     white = np.random.default_rng(1).normal(0, 0.7, len(change[0]))
     sign, log_determinant = np.linalg.slogdet(slopes(lambda at: density.to_model(at, change), white))
     _, at_centre = np.linalg.slogdet(slopes(lambda at: density.to_model(at, change), 0 * white))

@@ -2,10 +2,9 @@ import math
 
 import numpy as np
 import pytest
-from scipy.special import betainc
 
 from bayes_sd.law.load import batch_seen
-from bayes_sd.law.queueing import Queue, negative_binomial, queue
+from bayes_sd.law.queueing import Queue, queue
 
 
 def queue_for(c1, c2, cap, rate, gaps=1.0, work=1.0):
@@ -56,17 +55,3 @@ def test_a_poisson_request_meets_the_time_average_and_itself():
     c1, c2, rate = 1.5, 0.03, 20.0
     latency = summed_chain(c1, c2, 19_999, rate).service
     assert c1 + c2 * batch_seen(rate * latency, 1.0) == pytest.approx(latency)
-
-
-def test_the_negative_binomial_matches_scipy_wherever_a_queue_can_ask():
-    slots, shared, used = np.meshgrid(
-        np.geomspace(0.02, 40_000, 30),
-        [*np.geomspace(1e-4, 0.5, 12), *(1 - np.geomspace(1e-3, 0.5, 12))],
-        1 - np.geomspace(1e-5, 0.99, 20),
-    )
-    slots, shape, rho = slots.ravel(), (slots / shared - slots + 1).ravel(), (used * shared).ravel()
-    exactly, at_most = negative_binomial(slots, shape, rho)
-    np.testing.assert_allclose(at_most, betainc(shape, slots + 1, 1 - rho), rtol=1e-5)
-    whole = slots >= 1
-    one_fewer = betainc(shape[whole], slots[whole], 1 - rho[whole])
-    np.testing.assert_allclose(exactly[whole], at_most[whole] - one_fewer, atol=1e-5)
