@@ -17,7 +17,6 @@ import pandas as pd
 import bayes_sd
 from bayes_sd import storage
 from bayes_sd.catalogue import load_catalogue
-from bayes_sd.fitting import sampler
 from bayes_sd.fitting.run import fit_posterior
 from bayes_sd.model.priors import default_priors
 from bayes_sd.model.screening import screen
@@ -163,9 +162,7 @@ SPLITS = {
 }
 
 
-def run(task, draws, once):
-    if once:
-        sampler._ATTEMPTS = sampler._ATTEMPTS[:1]
+def run(task, draws):
     warnings.simplefilter("ignore", bayes_sd.BayesSDWarning)
     train = task.train.reset_index(drop=True)
     fit = partial(fit_posterior, catalogue=load_catalogue(), seed=SEED, draws=draws, cores=1)
@@ -221,17 +218,11 @@ if __name__ == "__main__":
     parser.add_argument("--data", help="a folder that holds the public sets; without it they are fetched")
     parser.add_argument("--only", nargs="+", choices=SPLITS, default=list(SPLITS))
     parser.add_argument("--draws", type=int, default=1000)
-    parser.add_argument(
-        "--once", action="store_true", help="do not sample longer when a fit fails its checks"
-    )
     arguments = parser.parse_args()
     OUT.mkdir(exist_ok=True)
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         pending = {
-            name: [
-                pool.submit(run, task, arguments.draws, arguments.once)
-                for task in SPLITS[name](arguments.data)
-            ]
+            name: [pool.submit(run, task, arguments.draws) for task in SPLITS[name](arguments.data)]
             for name in arguments.only
         }
         for name, futures in pending.items():

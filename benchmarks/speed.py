@@ -13,13 +13,18 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 import bayes_sd
+from bayes_sd import storage
 from bayes_sd.files import DATA_DIR
+from bayes_sd.prediction.bands import simulate
+from bayes_sd.prediction.outcome import Predictor
+from bayes_sd.runs import CASE_COLUMNS
 
 # The targets hold where `import pymc` takes this long, and scale with it.
 PYMC_SECONDS = 1.8
@@ -68,20 +73,26 @@ def row(name, measured, target=None):
     print(f"| {name} | {seconds:.2f} | {memory:.2f} | {against} |", flush=True)
 
 
-def simulated(runs, copies):
-    """Simulated: the same sweeps on other GPUs and counts, each scaled, with new noise."""
-    rng, tables = np.random.default_rng(0), []
-    times = [name for name in runs if name.endswith("_s")]
-    for copy in range(copies):
-        table = runs.assign(
-            hardware=("A100-80GB", "H100", "H200", "H20", "MI300X")[copy % 5],
-            gpus=1 + copy // 5,
-            engine="simulated",
+def simulated(path):
+    """One draw from a fit: its own sweeps on ten simulated servers, at the same shares of capacity."""
+    posterior, rng = storage.load(path), np.random.default_rng(0)
+    runs, predictor, tables = posterior.runs, Predictor(posterior, 1), []
+    share = 0.9 * runs.rps / runs.groupby("sweep").achieved_rps.transform("max")
+
+    def drawn(cases, metric):
+        values = np.empty(len(cases))
+        for part in simulate(predictor, cases, metric):
+            values[part.rows] = part.values[:, 0]
+        return values
+
+    for hardware, gpus in product(("A100-80GB", "H100", "H200", "B200", "MI300X"), (1, 2)):
+        cases = runs[list(CASE_COLUMNS)].assign(hardware=hardware, gpus=gpus, engine="simulated")
+        cases["rps"] = share * drawn(cases.assign(arrivals="closed", concurrency=128), "capacity")
+        latency = drawn(cases, "latency") * np.exp(0.01 * rng.standard_t(4, len(cases)))
+        ttft = drawn(cases, "ttft") * np.exp(0.03 * rng.standard_t(4, len(cases)))
+        tables.append(
+            cases.assign(sweep=runs.sweep, latency_s=latency, ttft_s=np.minimum(ttft, 0.98 * latency))
         )
-        slower = np.exp(rng.normal(0, 0.1))
-        table[times] = table[times].mul(slower * np.exp(rng.normal(0, 0.005, len(table))), axis=0)
-        table[["rps", "achieved_rps"]] /= slower
-        tables.append(table)
     return pd.concat(tables)
 
 
@@ -152,7 +163,7 @@ def main(arguments, folder):
     )
     row("`plan`, a week of hours", ours("plan", fit, folder / "week.csv", *CASE, *SLO, repeats=2), 5 * scale)
     if "large" in arguments.also:
-        simulated(runs, 10).to_csv(folder / "large.csv", index=False)
+        simulated(fit).to_csv(folder / "large.csv", index=False)
         large = ours("fit", folder / "large.csv", "-o", folder / "large.nc", "--prior", "weak")
         row("Fit 24,000 simulated runs of 50 deployments", large, 12 * whole[0])
     if "stock" in arguments.also:

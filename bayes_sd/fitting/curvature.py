@@ -31,7 +31,7 @@ class Curvature:
         self.design, self.data = design, design.arrays
         self.first = len(design.sweeps)
         self.second = self.first + len(design.quantities)
-        self.size = self.second + len(design.members) + len(design.shared)
+        self.size = design.size
         # No observation depends on two quantities of one kind, so one nudge serves a whole kind.
         names = design.sweeps + design.quantities
         _, self.kinds = np.unique([name.partition("[")[0] for name in names], return_inverse=True)

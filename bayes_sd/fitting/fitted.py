@@ -16,7 +16,7 @@ def fitted_state(
 ) -> State:
     """At the steady runs. Where a run does not give the spread of its output lengths, its latencies do."""
     data = design.arrays
-    sweeps, quantities, *_ = design.split(np.median(points, axis=(0, 1)))
+    sweeps, quantities, *_ = design.split(np.median(points, axis=(0, 1)).astype(float))
     found = likelihood.expected(likelihood.NUMPY, data, quantities, sweeps)
     values = np.exp(np.concatenate([likelihood.CONSTANTS, quantities]))
     runs, screened = runs.iloc[design.rows], screened.iloc[design.rows]

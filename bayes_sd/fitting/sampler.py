@@ -26,8 +26,9 @@ class Attempt(NamedTuple):
 
 
 _ATTEMPTS = (Attempt(1, 120, 0.83), Attempt(1, 150, 0.88), Attempt(3, 300, 0.95), Attempt(10, 500, 0.99))
-# With more parameters than this, the last attempt would take too long and too much memory.
-_LARGE, _MOST_THINNING_IF_LARGE = 1000, 3
+# An attempt holds all its draws before thinning. Past this many of parameters × thinning, it would take
+# gigabytes and most of an hour, so it is thinned less.
+_MOST_HELD = 12_000
 
 
 class Sample(NamedTuple):
@@ -48,7 +49,8 @@ def sample(
     say("Preparing the sampler (the first fit on a machine also compiles it)")
     density, centre = Density(design), None
     kept: list[tuple[np.ndarray, dict[str, np.ndarray]]] = []
-    for attempt in _ATTEMPTS:
+    attempts = _affordable(design.size)
+    for attempt in attempts:
         change = whiten(design, density, centre)
         if attempt.thinning > 1:
             kept.clear()
@@ -60,14 +62,24 @@ def sample(
         points = np.concatenate([some for some, _ in kept], axis=1)
         stats = {name: np.concatenate([some[name] for _, some in kept], axis=1) for name in kept[0][1]}
         verdict = judge(points, stats)
-        if verdict.passed or attempt is _ATTEMPTS[-1]:
+        if verdict.passed or attempt is attempts[-1]:
             break
         say(f"Sampling more, because {verdict.problems[0]}")
-        centre = np.median(points, axis=(0, 1))
+        centre = np.median(points, axis=(0, 1)).astype(float)
         # Draws that are only too few are added to. Those that may be wrong are not.
         if verdict.divergences or verdict.rhat > _UNSOUND_RHAT:
             kept.clear()
     return Sample(points, stats, verdict)
+
+
+def _affordable(size: int) -> list[Attempt]:
+    most = _MOST_HELD // size
+    # A careful attempt takes shorter steps, which is no use without its thinning.
+    return [
+        attempt._replace(thinning=max(min(attempt.thinning, most), 1))
+        for attempt in _ATTEMPTS
+        if attempt.thinning == 1 or most > 2
+    ]
 
 
 def run_chains(
@@ -80,8 +92,7 @@ def run_chains(
     cores: int | None = None,
     progress_bar: bool = False,
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    size = len(change[0])
-    thinning = min(attempt.thinning, _MOST_THINNING_IF_LARGE) if size > _LARGE else attempt.thinning
+    size, thinning = len(change.centre), attempt.thinning
     # nutpie's holder of two C functions. It needs nothing of PyMC.
     model = CompiledPyMCModel(
         compiled_logp_func=density.functions.whitened,
@@ -120,4 +131,4 @@ def run_chains(
     energy = found.sample_stats["energy"].to_numpy()
     stats["energy_change"] = np.diff(energy, prepend=energy[:, :1])[:, ::thinning]
     stats["diverging"] = found.sample_stats["diverging"].to_numpy().reshape(-1, draws, thinning).any(axis=-1)
-    return found.posterior["point"].to_numpy()[:, ::thinning].copy(), stats
+    return found.posterior["point"].to_numpy()[:, ::thinning].astype(np.float32), stats

@@ -25,6 +25,10 @@ class Design:
     units: np.ndarray  # for each sweep and quantity, a number for its deployment or acceptance group
     rows: np.ndarray  # the runs that have a latency in the likelihood
 
+    @property
+    def size(self) -> int:
+        return len(self.sweeps) + len(self.quantities) + len(self.members) + len(self.shared)
+
     def split(self, points: np.ndarray) -> list[np.ndarray]:
         """Into sweeps, quantities, members and the standard normals behind the shared effects."""
         return np.split(
