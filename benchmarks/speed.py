@@ -9,6 +9,7 @@ import argparse
 import json
 import math
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -21,6 +22,7 @@ import pandas as pd
 
 import bayes_sd
 from bayes_sd import storage
+from bayes_sd.cli.fit import FAILED_CHECKS
 from bayes_sd.files import DATA_DIR
 from bayes_sd.prediction.bands import simulate
 from bayes_sd.prediction.outcome import Predictor
@@ -37,8 +39,8 @@ STOCK = """
 import sys, time, json, arviz, bayes_sd, pymc
 model, draws = bayes_sd.load(sys.argv[1]).model, int(sys.argv[3])
 start = time.perf_counter()
-trace = pymc.sample(draws, tune=draws, chains=2, nuts_sampler=sys.argv[2], model=model, random_seed=0,
-                    progressbar=False, compute_convergence_checks=False)
+trace = pymc.sample(draws, tune=draws, chains=2, cores=2, nuts_sampler=sys.argv[2], model=model,
+                    random_seed=0, progressbar=False, compute_convergence_checks=False)
 seconds = time.perf_counter() - start
 ess = arviz.ess(trace, var_names=[rv.name for rv in model.free_RVs])
 print(json.dumps([seconds, min(float(values.min()) for values in ess.values())]))
@@ -57,7 +59,7 @@ def timed(command, *, repeats=1, **environment):
             env=os.environ | environment,
         )
         _, status, usage = os.wait4(process.pid, 0)
-        if status:
+        if os.waitstatus_to_exitcode(status) not in (0, FAILED_CHECKS):
             raise SystemExit(f"{command} ended with status {os.waitstatus_to_exitcode(status)}")
         found.append((time.perf_counter() - start, usage.ru_maxrss / 1e6))
     return min(found)
@@ -71,6 +73,15 @@ def row(name, measured, target=None):
     seconds, memory = measured
     against = f"{target:.2f} | {seconds / target:.2f}" if target else "|"
     print(f"| {name} | {seconds:.2f} | {memory:.2f} | {against} |", flush=True)
+
+
+def fit_row(name, runs, output, *options, target=None):
+    """Returns the seconds."""
+    measured = ours("fit", runs, "-o", output, *options)
+    fit = storage.load(output)
+    row(name if fit.verdict.passed else f"{name}, **checks failed**", measured, target)
+    print(f"{fit.sample_stats['energy'].size} draws. {fit.verdict}", file=sys.stderr, flush=True)
+    return measured[0]
 
 
 def simulated(path):
@@ -101,18 +112,18 @@ def stock_samplers(fit, seconds, arguments):
     print("\n| Sampler | Seconds | Least bulk ESS | ESS per second |\n|---|---|---|---|")
     print(
         f"| `bayes-sd fit`, whole process | {seconds:.0f} "
-        f"| {verdict.ess_bulk:.0f} | {verdict.ess_bulk / seconds:.2g} |",
+        f"| {verdict.ess_bulk:.0f} | {verdict.ess_bulk / seconds:.3g} |",
         flush=True,
     )
     for sampler in ("nutpie", "numpyro", "pymc"):
         command = [sys.executable, "-c", STOCK, fit, sampler, str(arguments.stock_draws)]
+        # In a group of its own, so that PyMC's workers end with it.
+        process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True)
         try:
-            done = subprocess.run(
-                command, capture_output=True, text=True, timeout=arguments.stock_seconds, check=True
-            )
-            took, ess = json.loads(done.stdout.splitlines()[-1])
+            took, ess = json.loads(process.communicate(timeout=arguments.stock_seconds)[0].splitlines()[-1])
             print(f"| {sampler} | {took:.0f} | {ess:.0f} | {ess / took:.2g} |", flush=True)
         except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
             # ArviZ never gives more than N·log10(N) for N draws.
             most = 2 * arguments.stock_draws * math.log10(2 * arguments.stock_draws)
             print(
@@ -134,17 +145,18 @@ def main(arguments, folder):
 
     runs, fit = bayes_sd.load_dataset("qwen3-eagle", arguments.data), folder / "fit.nc"
     runs.to_csv(folder / "all.csv", index=False)
-    whole = ours("fit", folder / "all.csv", "-o", fit, "--prior", "weak")
-    row("Fit `qwen3-eagle`, 2,400 runs", whole, 30 * scale)
+    other, weak = folder / "other.nc", ("--prior", "weak")
+    whole = fit_row("Fit `qwen3-eagle`, 2,400 runs", folder / "all.csv", fit, *weak, target=30 * scale)
+    for seed in range(1, arguments.seeds):
+        fit_row(f"– seed {seed}", folder / "all.csv", other, *weak, f"--seed={seed}", target=30 * scale)
+    fit_row("– from the reference prior", folder / "all.csv", other, target=30 * scale)
     # Labelled as another engine, so that the reference takes them for a new user's.
     own = runs[(runs.params_b == 8.2) & runs.k.isin([1, 3, 5, 8]) & runs.alpha.isin([0.5, 0.7, 0.9])]
     own.assign(engine="another").to_csv(folder / "own.csv", index=False)
-    row(
-        "Fit 120 runs from the reference prior",
-        ours("fit", folder / "own.csv", "-o", folder / "own.nc"),
-        10 * scale,
-    )
-    row("Fit the 50 embedded runs", ours("fit", DATA_DIR / "cpu-runs" / "runs.csv", "-o", folder / "own.nc"))
+    fit_row("Fit 120 runs from the reference prior", folder / "own.csv", other, target=10 * scale)
+    fit_row("Fit the 50 embedded runs", DATA_DIR / "cpu-runs" / "runs.csv", other)
+    if len(list((folder / "cache").glob("*.py"))) != 1:
+        raise SystemExit("A table of another size compiled again")
 
     (folder / "week.csv").write_text(
         "hour,rps\n" + "".join(f"{hour},{40 + 30 * math.sin(hour / 3.82):.1f}\n" for hour in range(168))
@@ -164,16 +176,17 @@ def main(arguments, folder):
     row("`plan`, a week of hours", ours("plan", fit, folder / "week.csv", *CASE, *SLO, repeats=2), 5 * scale)
     if "large" in arguments.also:
         simulated(fit).to_csv(folder / "large.csv", index=False)
-        large = ours("fit", folder / "large.csv", "-o", folder / "large.nc", "--prior", "weak")
-        row("Fit 24,000 simulated runs of 50 deployments", large, 12 * whole[0])
+        name = "Fit 24,000 simulated runs of 50 deployments"
+        fit_row(name, folder / "large.csv", other, *weak, target=12 * whole)
     if "stock" in arguments.also:
-        stock_samplers(fit, whole[0], arguments)
+        stock_samplers(fit, whole, arguments)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="a folder that holds the public sets; without it they are fetched")
     parser.add_argument("--aiconfigurator", help="the path of its executable")
+    parser.add_argument("--seeds", type=int, default=4, help="how many to fit qwen3-eagle with")
     parser.add_argument(
         "--also",
         nargs="*",

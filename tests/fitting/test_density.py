@@ -150,3 +150,28 @@ def test_whitening_counts_its_own_jacobian(density, change):
 def test_the_whitened_gradient_matches_finite_differences(density, change):
     white, whitened = np.random.default_rng(2).normal(0, 0.7, len(change[0])), density.whitened(change)
     assert whitened(white)[1] == pytest.approx(slopes(lambda at: whitened(at)[0], white), rel=1e-4, abs=1e-5)
+
+
+def test_the_bows_keep_the_sampler_on_a_thin_ridge():
+    """Simulated: runs so exact that they fix the prefill's two costs only as a sum."""
+    rng = np.random.default_rng(0)
+    batches = np.tile([3, 4, 6, 8], 100)
+    times = {"latency_s": 1 + 0.05 * batches, "ttft_s": 0.04 + 0.001 * batches}
+    times = {name: values * rng.lognormal(0, 0.001, len(batches)) for name, values in times.items()}
+    runs = validate_runs(pd.DataFrame(DENSE | OFF | {"arrivals": "closed", "concurrency": batches} | times))
+    priors = default_priors()
+    setups = setups_of(runs, load_catalogue(), priors)
+    design = build_design(runs, setups, screen(runs, setups), Hierarchy(priors), Inheritance())
+    density = Density(design)
+    bowed = whiten(design, density)
+    straight = bowed._replace(bow_by=0 * bowed.bow_by)
+    whites = rng.standard_normal((200, design.size))
+
+    def fall(change):
+        """Of the log density from the centre, past the fall of a standard normal."""
+        whitened = density.whitened(change)
+        return np.median(
+            [whitened(0 * white)[0] - whitened(white)[0] - white @ white / 2 for white in whites]
+        )
+
+    assert fall(bowed) < fall(straight) / 3

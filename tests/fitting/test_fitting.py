@@ -127,6 +127,14 @@ def test_sampling_goes_on_until_the_checks_pass(monkeypatch, capsys):
     assert "Sampling more, because" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("parameters", "thinnings"),
+    [(300, [1, 1, 3, 10]), (2400, [1, 1, 3, 5]), (4000, [1, 1, 3, 3]), (4001, [1, 1])],
+)
+def test_a_large_fit_gives_up_before_it_takes_gigabytes(parameters, thinnings):
+    assert [attempt.thinning for attempt in sampler._affordable(parameters)] == thinnings
+
+
 @pytest.mark.slow
 def test_a_failed_fit_is_saved_and_exits_with_3(one_attempt, files):
     outcome = CliRunner().invoke(main, fit_arguments(*files))
