@@ -26,9 +26,9 @@ class Attempt(NamedTuple):
 
 
 _ATTEMPTS = (Attempt(1, 120, 0.83), Attempt(1, 150, 0.88), Attempt(3, 300, 0.95), Attempt(10, 500, 0.99))
-# An attempt holds all its draws before thinning. Past this many of parameters × thinning, it would take
-# gigabytes and most of an hour, so it is thinned less.
-_MOST_HELD = 12_000
+# An attempt holds all its draws before thinning. Past so many parameters, more thinning than this would take
+# gigabytes and most of an hour.
+_MOST_THINNING = {1000: 3, 4000: 1}
 
 
 class Sample(NamedTuple):
@@ -73,12 +73,12 @@ def sample(
 
 
 def _affordable(size: int) -> list[Attempt]:
-    most = _MOST_HELD // size
-    # A careful attempt takes shorter steps, which is no use without its thinning.
+    most = min((most for past, most in _MOST_THINNING.items() if size > past), default=_ATTEMPTS[-1].thinning)
+    # A careful attempt takes shorter steps, which is no use without any thinning.
     return [
-        attempt._replace(thinning=max(min(attempt.thinning, most), 1))
+        attempt._replace(thinning=min(attempt.thinning, most))
         for attempt in _ATTEMPTS
-        if attempt.thinning == 1 or most > 2
+        if attempt.thinning == 1 or most > 1
     ]
 
 

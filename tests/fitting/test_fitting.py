@@ -129,7 +129,7 @@ def test_sampling_goes_on_until_the_checks_pass(monkeypatch, capsys):
 
 @pytest.mark.parametrize(
     ("parameters", "thinnings"),
-    [(300, [1, 1, 3, 10]), (2400, [1, 1, 3, 5]), (4000, [1, 1, 3, 3]), (4001, [1, 1])],
+    [(1000, [1, 1, 3, 10]), (1001, [1, 1, 3, 3]), (4000, [1, 1, 3, 3]), (4001, [1, 1])],
 )
 def test_a_large_fit_gives_up_before_it_takes_gigabytes(parameters, thinnings):
     assert [attempt.thinning for attempt in sampler._affordable(parameters)] == thinnings
