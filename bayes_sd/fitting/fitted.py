@@ -1,4 +1,4 @@
-"""The fitted law at each run, as the mechanisms of the spread between requests need it."""
+"""The fitted law at each run: whether it follows them, and what the spread between requests needs of it."""
 
 import numpy as np
 import pandas as pd
@@ -9,6 +9,28 @@ from bayes_sd.model import likelihood
 from bayes_sd.model.design import Design
 from bayes_sd.model.setups import Setup
 from bayes_sd.model.spread import State, Z, variances
+
+_FAR_OFF = 2.0
+
+
+def unfollowed(setups: list[Setup], design: Design, points: np.ndarray) -> list[str]:
+    """Notes on deployments whose runs are so far from the prior that the fit takes them for noise."""
+    sweeps, quantities, *_ = design.split(points.reshape(-1, design.size))
+    some = np.linspace(0, len(sweeps) - 1, 40).astype(int)
+    fitted = [
+        likelihood.expected(likelihood.NUMPY, design.arrays, quantities[draw], 0 * sweeps[draw])
+        .observations["log_latency"]
+        .location
+        for draw in some
+    ]
+    misses = pd.Series(design.arrays["log_latency"] - np.median(fitted, axis=0))
+    ratios = np.exp(misses.groupby(np.array([setups[row].deployment.label for row in design.rows])).median())
+    return [
+        f"The fit does not follow the runs of {label}: they took {ratio:.2g} times as long as it predicts, so "
+        "do not rely on its answers there. Check their hardware, model and units, or add runs."
+        for label, ratio in ratios.items()
+        if not 1 / _FAR_OFF < ratio < _FAR_OFF
+    ]
 
 
 def fitted_state(

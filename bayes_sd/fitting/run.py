@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 from bayes_sd import __version__
 from bayes_sd.catalogue import Catalogue
 from bayes_sd.errors import InputError, warn
-from bayes_sd.fitting.fitted import fitted_state
+from bayes_sd.fitting.fitted import fitted_state, unfollowed
 from bayes_sd.fitting.sampler import Sample, sample
 from bayes_sd.fitting.starting_point import StartingPoint, starting_point
 from bayes_sd.model import likelihood
@@ -55,6 +55,8 @@ def fit_posterior(
         kept = [setups[row] for row in design.rows]
         blocks = _blocks(design, sampled, start, rng)
         blocks["limits"] = _limits(kept, screened.iloc[design.rows], start, rng, sampled.points.shape[:2])
+    far_off = unfollowed(setups, design, sampled.points)
+    warn(*far_off)
     steady = np.flatnonzero(screened.steady)
     state = fitted_state(runs, setups, screened, design, sampled.points)
     labels = np.array([setups[row].deployment.label for row in steady], dtype=str)
@@ -73,7 +75,7 @@ def fit_posterior(
         inherited=start.inherited.only(design.shared),
         catalogue=catalogue,
         seed=int(seed),
-        notes=[*runs.attrs.get("skipped", []), *notes],
+        notes=[*runs.attrs.get("skipped", []), *notes, *far_off],
         versions={"bayes_sd": __version__, "python": platform.python_version()}
         | {name: version(name) for name in ("numpy", "numba", "nutpie", "pymc", "arviz")},
     )

@@ -115,7 +115,17 @@ def test_the_chains_of_both_fits_agree(complete_fit, partial_fit):
 def test_known_costs_are_recovered(complete_fit, arrivals, cost, within):
     truth, found = simulator.phase_costs(ENGINES[arrivals], CHAT)[cost], fitted(complete_fit, arrivals, cost)
     assert found["median"].item() == pytest.approx(truth, rel=within)
-    assert found.lower.item() < truth < found.upper.item()
+
+
+def test_the_intervals_hold_the_known_costs(complete_fit):
+    held = [
+        found.lower.item() < truth < found.upper.item()
+        for arrivals in ("closed", "constant", "poisson")
+        for cost, truth in simulator.phase_costs(ENGINES[arrivals], CHAT).items()
+        for found in [fitted(complete_fit, arrivals, cost)]
+    ]
+    # Of 18 true 98% intervals, one misses in three tables out of ten, and two in one out of twenty.
+    assert len(held) == 18 and sum(held) >= 17
 
 
 @pytest.mark.parametrize("arrivals", ["closed", "constant", "poisson"])

@@ -40,11 +40,27 @@ def test_the_tail_of_an_unmeasured_closed_loop_stays_near_its_mean(reference):
     assert ((tail > mean) & (tail < 2 * mean)).all()
 
 
+def slow_runs(times):
+    """CPU runs passed off as an H100's, and sped up until they are about `times` as slow as one."""
+    runs = pd.read_csv(DATA_DIR / "cpu-runs" / "runs.csv").query("sweep == '1.7B-k0'").assign(hardware="H100")
+    runs[[name for name in runs if name.endswith("_s")]] *= times / 90
+    return runs.assign(achieved_rps=runs.achieved_rps * 90 / times)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 1])
+def test_absurdly_slow_runs_are_followed_or_else_pointed_out(seed):
+    # The posterior has two modes here: a very slow server, or very noisy runs.
+    runs = slow_runs(90)
+    fit = bayes_sd.fit(runs, draws=100, seed=seed, progress=False)
+    followed = (fit.predict(runs)["median"] / runs.latency_s.to_numpy()).median() > 0.5
+    assert followed or any("does not follow the runs of SmolLM2-1.7B" in note for note in fit.notes)
+
+
 @pytest.mark.slow
 def test_runs_overrule_it_when_they_disagree(reference):
-    # Passed off as an H100, these CPU runs are some hundred times slower than it expects.
-    runs = pd.read_csv(DATA_DIR / "cpu-runs" / "runs.csv").query("sweep == '1.7B-k0'").assign(hardware="H100")
-    before = reference.predict(runs)["median"] / runs.latency_s.to_numpy()
-    after = bayes_sd.fit(runs, draws=100, progress=False).predict(runs)["median"] / runs.latency_s.to_numpy()
-    assert before.max() < 0.05
+    runs = slow_runs(4.5)
+    fit = bayes_sd.fit(runs, draws=100, progress=False)
+    before, after = (one.predict(runs)["median"] / runs.latency_s.to_numpy() for one in (reference, fit))
+    assert before.max() < 0.3 and not fit.notes
     assert after.tolist() == pytest.approx([1] * len(runs), abs=0.25)
