@@ -26,8 +26,8 @@ def unfollowed(setups: list[Setup], design: Design, points: np.ndarray) -> list[
     misses = pd.Series(design.arrays["log_latency"] - np.median(fitted, axis=0))
     ratios = np.exp(misses.groupby(np.array([setups[row].deployment.label for row in design.rows])).median())
     return [
-        f"The fit does not follow the runs of {label}: they took {ratio:.2g} times as long as it predicts, so "
-        "do not rely on its answers there. Check their hardware, model and units, or add runs."
+        f"The fit does not follow the runs of {label}: they took {ratio:.3g} times as long as it predicts, "
+        "so do not rely on its answers there. Check their hardware, model and units, or add runs."
         for label, ratio in ratios.items()
         if not 1 / _FAR_OFF < ratio < _FAR_OFF
     ]
