@@ -110,6 +110,9 @@ class Density:
 
     def table_with(self, change: Change) -> np.ndarray:
         """For `functions.whitened` and `functions.expand`. It is good only while this and `change` live."""
+        assert all(
+            part.dtype == _dtype(name) and part.flags.c_contiguous for name, part in change._asdict().items()
+        )
         return np.vstack([self._table, *map(_place, change)])
 
     def whitened(self, change: Change) -> Gradient:
@@ -131,9 +134,13 @@ def packed(parts: dict[str, np.ndarray]) -> Change:
     """In the types and shapes that the compiled code reads. A part that is left out is empty."""
     arrays = []
     for name in Change._fields:
-        array = np.ascontiguousarray(parts.get(name, ()), "uint32" if name in _INDICES else "float64")
+        array = np.ascontiguousarray(parts.get(name, ()), _dtype(name))
         arrays.append(array.reshape(-1, _INDICES[name]) if _INDICES.get(name, 1) > 1 else array)
     return Change(*arrays)
+
+
+def _dtype(part: str) -> str:
+    return "uint32" if part in _INDICES else "float64"
 
 
 def _place(array: np.ndarray) -> tuple[int, int]:
@@ -156,8 +163,7 @@ def _source(arrays: tuple[tuple[str, str], ...]) -> str:
         kernels=Path(kernels.__file__).read_text(encoding="utf-8"),
         body="\n    ".join(lines + tracer.source(terms)),
         change=", ".join(
-            read(row, "uint32", _INDICES[name]) if name in _INDICES else read(row, "float64")
-            for row, name in enumerate(Change._fields, rows)
+            read(row, _dtype(name), _INDICES.get(name, 1)) for row, name in enumerate(Change._fields, rows)
         ),
         rows=rows + len(Change._fields),
     )

@@ -13,7 +13,7 @@ from bayes_sd.model.spread import State, Z, variances
 _FAR_OFF = 2.0
 
 
-def unfollowed(setups: list[Setup], design: Design, points: np.ndarray) -> list[str]:
+def unfollowed(kept: list[Setup], design: Design, points: np.ndarray) -> list[str]:
     """Notes on deployments whose runs are so far from the prior that the fit takes them for noise."""
     sweeps, quantities, *_ = design.split(points.reshape(-1, design.size))
     some = np.linspace(0, len(sweeps) - 1, 40).astype(int)
@@ -24,7 +24,7 @@ def unfollowed(setups: list[Setup], design: Design, points: np.ndarray) -> list[
         for draw in some
     ]
     misses = pd.Series(design.arrays["log_latency"] - np.median(fitted, axis=0))
-    ratios = np.exp(misses.groupby(np.array([setups[row].deployment.label for row in design.rows])).median())
+    ratios = np.exp(misses.groupby(np.array([setup.deployment.label for setup in kept])).median())
     return [
         f"The fit does not follow the runs of {label}: they took {ratio:.3g} times as long as it predicts, "
         "so do not rely on its answers there. Check their hardware, model and units, or add runs."

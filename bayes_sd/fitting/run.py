@@ -55,7 +55,7 @@ def fit_posterior(
         kept = [setups[row] for row in design.rows]
         blocks = _blocks(design, sampled, start, rng)
         blocks["limits"] = _limits(kept, screened.iloc[design.rows], start, rng, sampled.points.shape[:2])
-    far_off = unfollowed(setups, design, sampled.points)
+    far_off = unfollowed(kept, design, sampled.points)
     warn(*far_off)
     steady = np.flatnonzero(screened.steady)
     state = fitted_state(runs, setups, screened, design, sampled.points)
