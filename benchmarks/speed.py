@@ -84,10 +84,14 @@ def fit_row(name, runs, output, *options, target=None):
     return measured[0]
 
 
-def simulated(path):
-    """One draw from a fit: its own sweeps on ten simulated servers, at the same shares of capacity."""
+def simulated(path, *, varied):
+    """A fit's own sweeps on ten simulated servers, at the same shares of capacity.
+
+    If `varied`, deployments and sweeps differ as in a draw from the fit. If not, none strays from the law.
+    """
     posterior, rng = storage.load(path), np.random.default_rng(0)
-    runs, predictor, tables = posterior.runs, Predictor(posterior, 1), []
+    # A lone draw of what the fit has not seen is its median.
+    runs, predictor, tables = posterior.runs, Predictor(posterior, 200 if varied else 1), []
     share = 0.9 * runs.rps / runs.groupby("sweep").achieved_rps.transform("max")
 
     def drawn(cases, metric):
@@ -175,9 +179,10 @@ def main(arguments, folder):
     )
     row("`plan`, a week of hours", ours("plan", fit, folder / "week.csv", *CASE, *SLO, repeats=2), 5 * scale)
     if "large" in arguments.also:
-        simulated(fit).to_csv(folder / "large.csv", index=False)
-        name = "Fit 24,000 simulated runs of 50 deployments"
-        fit_row(name, folder / "large.csv", other, *weak, target=12 * whole)
+        for name, varied in (("that vary", True), ("that follow the law exactly", False)):
+            simulated(fit, varied=varied).to_csv(folder / "large.csv", index=False)
+            name = f"Fit 24,000 simulated runs of 50 deployments {name}"
+            fit_row(name, folder / "large.csv", other, *weak, target=12 * whole)
     if "stock" in arguments.also:
         stock_samplers(fit, whole, arguments)
 
