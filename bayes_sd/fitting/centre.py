@@ -22,7 +22,7 @@ def find_centre(curvature: Curvature, density: Density) -> np.ndarray:
         information = Information(curvature, point)
         held = information.factor_with_scales_held()
         point, gain = _climb(density, point, held)
-        if gain > 3 + 0.01 * len(point):
+        if not _is_settled(gain, point):
             continue
         if since_widths > _WIDTHS_HOLD_WITHIN:
             widths, since_widths = information.widths(), 0.0
@@ -36,6 +36,19 @@ def find_centre(curvature: Curvature, density: Density) -> np.ndarray:
         if damping * step @ gradient < 2 + 0.002 * len(point) or scale_steps == _MOST_SCALE_STEPS:
             break
     return point
+
+
+def settle(curvature: Curvature, density: Density, point: np.ndarray) -> np.ndarray:
+    """The mode given the point's scales. An average of draws lies off the posterior's curved ridges."""
+    for _ in range(_MOST_LINEARISATIONS):
+        point, gain = _climb(density, point, Information(curvature, point).factor_with_scales_held())
+        if _is_settled(gain, point):
+            break
+    return point
+
+
+def _is_settled(gain: float, point: np.ndarray) -> bool:
+    return gain <= 3 + 0.01 * len(point)
 
 
 def _climb(density: Density, point: np.ndarray, factor: Factor) -> tuple[np.ndarray, float]:

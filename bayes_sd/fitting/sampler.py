@@ -7,6 +7,8 @@ import numpy as np
 import nutpie
 from nutpie.compile_pymc import CompiledPyMCModel
 
+from bayes_sd.fitting.centre import settle
+from bayes_sd.fitting.curvature import Curvature
 from bayes_sd.fitting.density import Density
 from bayes_sd.fitting.diagnostics import judge
 from bayes_sd.fitting.kernels import Change
@@ -23,12 +25,15 @@ class Attempt(NamedTuple):
     thinning: int  # it takes this many draws for each that it keeps
     tune: int
     target_accept: float
+    depth: int = 8  # a draw takes fewer than 2^depth gradients
 
 
 _ATTEMPTS = (Attempt(1, 120, 0.83), Attempt(1, 150, 0.88), Attempt(3, 300, 0.95), Attempt(10, 500, 0.99))
-# An attempt holds all its draws before thinning. Past so many parameters, more thinning than this would take
-# gigabytes and most of an hour.
-_MOST_THINNING = {1000: 3, 4000: 1}
+# Past so many parameters, a fit is held to what takes minutes and a gigabyte or two. An attempt keeps all its
+# draws in memory before thinning.
+_LARGE, _VERY_LARGE = 1000, 4000
+# With thousands of sweeps, `find_centre` can end many standard deviations from their scales. Draws do not.
+_PILOT, _PILOT_DRAWS = Attempt(1, 30, 0.7, depth=5), 15
 
 
 class Sample(NamedTuple):
@@ -49,7 +54,13 @@ def sample(
     say("Preparing the sampler (the first fit on a machine also compiles it)")
     density, centre = Density(design), None
     kept: list[tuple[np.ndarray, dict[str, np.ndarray]]] = []
-    attempts = _affordable(design.size)
+    attempts, very_large = _affordable(design.size), design.size > _VERY_LARGE
+    if very_large:
+        say(
+            f"These runs need {design.size:,} parameters: expect ten minutes or more, and the checks may fail"
+        )
+        pilot, _ = run_chains(density, whiten(design, density), rng, _PILOT, draws=_PILOT_DRAWS, cores=cores)
+        centre = _centre_of(pilot, design, density)
     for attempt in attempts:
         change = whiten(design, density, centre)
         if attempt.thinning > 1:
@@ -62,10 +73,11 @@ def sample(
         points = np.concatenate([some for some, _ in kept], axis=1)
         stats = {name: np.concatenate([some[name] for _, some in kept], axis=1) for name in kept[0][1]}
         verdict = judge(points, stats)
-        if verdict.passed or attempt is attempts[-1]:
+        # A very large fit has no longer attempt with which to bring such chains together.
+        if verdict.passed or attempt is attempts[-1] or (very_large and verdict.rhat > _UNSOUND_RHAT):
             break
         say(f"Sampling more, because {verdict.problems[0]}")
-        centre = np.median(points, axis=(0, 1)).astype(float)
+        centre = _centre_of(points, design, density)
         # Draws that are only too few are added to. Those that may be wrong are not.
         if verdict.divergences or verdict.rhat > _UNSOUND_RHAT:
             kept.clear()
@@ -73,13 +85,16 @@ def sample(
 
 
 def _affordable(size: int) -> list[Attempt]:
-    most = min((most for past, most in _MOST_THINNING.items() if size > past), default=_ATTEMPTS[-1].thinning)
-    # A careful attempt takes shorter steps, which is no use without any thinning.
-    return [
-        attempt._replace(thinning=min(attempt.thinning, most))
-        for attempt in _ATTEMPTS
-        if attempt.thinning == 1 or most > 1
-    ]
+    if size > _VERY_LARGE:  # a careful attempt takes shorter steps, which is no use without any thinning
+        return [attempt._replace(depth=5) for attempt in _ATTEMPTS if attempt.thinning == 1]
+    if size > _LARGE:
+        return [attempt._replace(thinning=min(attempt.thinning, 3)) for attempt in _ATTEMPTS]
+    return list(_ATTEMPTS)
+
+
+def _centre_of(points: np.ndarray, design: Design, density: Density) -> np.ndarray:
+    median = np.median(points, axis=(0, 1)).astype(float)
+    return settle(Curvature(design), density, median) if design.size > _VERY_LARGE else median
 
 
 def run_chains(
@@ -116,7 +131,7 @@ def run_chains(
         cores=cores,
         seed=int(rng.integers(2**32)),
         target_accept=attempt.target_accept,
-        maxdepth=8,
+        maxdepth=attempt.depth,
         save_warmup=False,
         progress_bar=progress_bar,
         blocking=False,

@@ -3,9 +3,10 @@
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import stats
+from scipy import optimize, stats
 
 from bayes_sd.catalogue import load_catalogue
+from bayes_sd.fitting.centre import settle
 from bayes_sd.fitting.curvature import Curvature
 from bayes_sd.fitting.density import Density
 from bayes_sd.fitting.whitening import whiten
@@ -134,6 +135,16 @@ def test_a_runs_likelihood_is_student_t_in_its_log_latency_and_ttft(design, chan
     )
     each = likelihood.pointwise(likelihood.NUMPY, design.arrays, quantities, sweeps)["run"]
     assert each == pytest.approx(latency + found.log_jacobian + np.where(design.arrays["has_ttft"], ttft, 0))
+
+
+def test_settling_keeps_the_scales_and_climbs_as_high_as_a_general_optimiser(design, density, change):
+    curvature = Curvature(design)
+    start = change.centre + np.random.default_rng(3).normal(0, 0.2, design.size)
+    bounds = [(at, at) if held else (None, None) for at, held in zip(start, curvature.is_scale, strict=True)]
+    best = optimize.minimize(lambda at: [-part for part in density(at)], start, jac=True, bounds=bounds)
+    settled = settle(curvature, density, start)
+    assert settled[curvature.is_scale] == pytest.approx(start[curvature.is_scale], abs=1e-6)
+    assert density(start)[0] + 100 < -best.fun < density(settled)[0] + 1
 
 
 def test_whitening_counts_its_own_jacobian(density, change):

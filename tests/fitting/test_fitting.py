@@ -127,6 +127,23 @@ def test_sampling_goes_on_until_the_checks_pass(monkeypatch, capsys):
     assert "Sampling more, because" in capsys.readouterr().err
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("rhat", "rounds"), [(1.02, 2), (1.3, 1)])
+def test_a_very_large_fit_warns_takes_short_draws_and_stops_if_its_chains_are_far_apart(
+    monkeypatch, capsys, rhat, rounds
+):
+    monkeypatch.setattr(sampler, "_VERY_LARGE", 10)
+    # Steps so short that only the cap on depth ends a draw.
+    monkeypatch.setattr(
+        sampler, "_ATTEMPTS", [one._replace(target_accept=0.9999) for one in sampler._ATTEMPTS]
+    )
+    monkeypatch.setattr(sampler, "judge", lambda points, stats: replace(PASSED, rhat=rhat))
+    fit = quick_fit(progress=True)
+    steps = fit.to_arviz()["sample_stats"]["n_steps"]
+    assert steps.shape == (4, 20 * rounds) and steps.max() == 31
+    assert not fit.verdict.passed and "the checks may fail" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("parameters", "thinnings"),
     [(1000, [1, 1, 3, 10]), (1001, [1, 1, 3, 3]), (4000, [1, 1, 3, 3]), (4001, [1, 1])],
