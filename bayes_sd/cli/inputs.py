@@ -65,10 +65,13 @@ def load_runs(
     return runs, loaded
 
 
-def parse_settings(settings: Iterable[str]) -> dict[str, str]:
+def parse_settings(settings: Iterable[str], *, may_blank: bool = False) -> dict[str, str]:
+    """With `may_blank`, for a command whose settings replace values, `COLUMN=` empties a column."""
     values: dict[str, str] = {}
     for setting in settings:
-        name, _, value = (part.strip() for part in setting.partition("="))
+        name, equals, value = (part.strip() for part in setting.partition("="))
+        if may_blank and equals and not value:
+            value = "n/a"
         if not name or not value:
             raise InputError(f"--set {setting}: write COLUMN=VALUE, such as --set hardware=H100")
         if "=" in value and "," in value:

@@ -19,12 +19,6 @@ def _numbers(context: click.Context, option: click.Parameter, texts: tuple[str, 
     return [click.FLOAT(part, option, context) for text in texts for part in text.split(",")]
 
 
-def _spell_blank(setting: str) -> str:
-    """Only here does `COLUMN=` mean something: in other commands a setting never replaces a value."""
-    name, equals, value = setting.partition("=")
-    return f"{name}=n/a" if equals and not value.strip() else setting
-
-
 @click.command("measure")
 @click.argument("url")
 @click.argument("bench_args", nargs=-1, metavar="[-- ARGUMENTS OF vllm bench serve]")
@@ -83,7 +77,7 @@ def command(url: str, settings: tuple[str, ...], watch: bool, output_format: str
     from bayes_sd import measuring
 
     take_runs: Any = measuring.watch if watch else measuring.measure
-    runs = take_runs(url, set=parse_settings(map(_spell_blank, settings)), **given)
+    runs = take_runs(url, set=parse_settings(settings, may_blank=True), **given)
     if output_format != "table":
         print_table(runs, output_format)
     elif not runs.empty:

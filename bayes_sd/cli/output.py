@@ -46,10 +46,16 @@ def print_answer[A: (Recommendation, Plan, NextRuns)](
 
 
 def print_prose(text: str) -> None:
-    joined = _UNBROKEN.sub(lambda found: found[0].replace(" ", "\0"), text)
-    click.echo(
-        textwrap.fill(joined, _WIDTH, break_long_words=False, break_on_hyphens=False).replace("\0", " ")
-    )
+    click.echo(_wrapped(_UNBROKEN.sub(lambda found: _glued(found[0]), text)))
+
+
+def _glued(words: str) -> str:
+    """So that `_wrapped` keeps them on one line."""
+    return words.replace(" ", "\0")
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(text, _WIDTH, break_long_words=False, break_on_hyphens=False).replace("\0", " ")
 
 
 def print_decision(answer: Recommendation | Plan) -> None:
@@ -86,8 +92,7 @@ def print_cases(table: pd.DataFrame, output_format: str, heading: str, *, always
         f"{name} {value:g}" if isinstance(value, float) else f"{name} {value}"
         for name, value in table[same].iloc[0].items()
     ]
-    unbroken = ", ".join(value.replace(" ", "\0") for value in values)
-    shared = textwrap.fill(unbroken, _WIDTH, break_on_hyphens=False).replace("\0", " ")
+    shared = _wrapped(", ".join(map(_glued, values)))
     click.echo(f"{heading}\n{shared}\n")
     print_table(table.drop(columns=same).loc[:, lambda rest: (rest != "").any()], output_format)
 
