@@ -29,7 +29,7 @@ class Attempt(NamedTuple):
 
 
 _ATTEMPTS = (Attempt(1, 120, 0.83), Attempt(1, 150, 0.88), Attempt(3, 300, 0.95), Attempt(10, 500, 0.99))
-# Past so many parameters, a fit is held to what takes minutes and a gigabyte or two. An attempt keeps all its
+# Past so many parameters, a fit is held to about half an hour and 2 GB. An attempt keeps all its
 # draws in memory before thinning.
 _LARGE, _VERY_LARGE = 1000, 4000
 # With thousands of sweeps, `find_centre` can end many standard deviations from their scales. Draws do not.
