@@ -29,11 +29,12 @@ class Attempt(NamedTuple):
 
 
 _ATTEMPTS = (Attempt(1, 120, 0.83), Attempt(1, 150, 0.88), Attempt(3, 300, 0.95), Attempt(10, 500, 0.99))
-# Past so many parameters, a fit is held to about half an hour and 2 GB. An attempt keeps all its
+# Past so many parameters, the longer attempts would take hours and gigabytes: an attempt keeps all its
 # draws in memory before thinning.
 _LARGE, _VERY_LARGE = 1000, 4000
+_VERY_LARGE_DEPTH = 5
 # With thousands of sweeps, `find_centre` can end many standard deviations from their scales. Draws do not.
-_PILOT, _PILOT_DRAWS = Attempt(1, 30, 0.7, depth=5), 15
+_PILOT, _PILOT_DRAWS = Attempt(1, 30, 0.7, _VERY_LARGE_DEPTH), 15
 
 
 class Sample(NamedTuple):
@@ -73,7 +74,7 @@ def sample(
         points = np.concatenate([some for some, _ in kept], axis=1)
         stats = {name: np.concatenate([some[name] for _, some in kept], axis=1) for name in kept[0][1]}
         verdict = judge(points, stats)
-        # A very large fit has no longer attempt with which to bring such chains together.
+        # A very large fit cannot afford the thinned attempts that might bring such chains together.
         if verdict.passed or attempt is attempts[-1] or (very_large and verdict.rhat > _UNSOUND_RHAT):
             break
         say(f"Sampling more, because {verdict.problems[0]}")
@@ -86,7 +87,7 @@ def sample(
 
 def _affordable(size: int) -> list[Attempt]:
     if size > _VERY_LARGE:  # a careful attempt takes shorter steps, which is no use without any thinning
-        return [attempt._replace(depth=5) for attempt in _ATTEMPTS if attempt.thinning == 1]
+        return [attempt._replace(depth=_VERY_LARGE_DEPTH) for attempt in _ATTEMPTS if attempt.thinning == 1]
     if size > _LARGE:
         return [attempt._replace(thinning=min(attempt.thinning, 3)) for attempt in _ATTEMPTS]
     return list(_ATTEMPTS)
