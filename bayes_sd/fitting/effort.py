@@ -18,6 +18,8 @@ class Round(NamedTuple):
 ROUNDS = (Round(1, 120, 5), Round(1, 150, 5), Round(2, 200, 6), Round(4, 300, 6))
 # After a divergence the next of these is taken, which shortens the steps.
 TARGET_ACCEPT = (0.83, 0.9, 0.95, 0.99)
+# One divergence in any part costs a round. Parts are large, and these steps need no more gradients there.
+TARGET_ACCEPT_IN_PARTS = TARGET_ACCEPT[1:]
 # Chains that disagree by more than this are not just short.
 UNSOUND_RHAT = 1.05
 # Below this after two rounds, the rest would not bring R-hat down far enough.

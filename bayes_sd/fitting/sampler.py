@@ -47,6 +47,7 @@ def sample(
     draws: int,
     cores: int | None,
     rounds: Sequence[Round],
+    target_accepts: Sequence[float] = TARGET_ACCEPT,
     progress: Callable[[str], None] | None = None,
 ) -> Sample:
     """`model` is the one that was `built` for the design, or that with the user's changes."""
@@ -69,7 +70,7 @@ def sample(
     say(f"Sampling {len(density.start):,} parameters")
     kept: Chains | None = None
     several = len(modes) > 1
-    care = iter(TARGET_ACCEPT)
+    care = iter(target_accepts)
     target_accept = next(care)
     for number, settings in enumerate(rounds, start=1):
         # Each mode gets a chain, so that R-hat sees them all.

@@ -11,7 +11,7 @@ import pandas as pd
 from threadpoolctl import threadpool_limits
 
 from bayes_sd.fitting.density import Density
-from bayes_sd.fitting.effort import Round
+from bayes_sd.fitting.effort import TARGET_ACCEPT_IN_PARTS, Round
 from bayes_sd.fitting.parts.pilot import Pilot
 from bayes_sd.fitting.parts.rows import linked_deployments
 from bayes_sd.fitting.parts.sites import Sites
@@ -127,7 +127,16 @@ def _run(
 def _sample(design: Design, seed: int, draws: int, rounds: Sequence[Round]) -> _Drawn:
     model = pymc_model(design)
     with threadpool_limits(1):
-        found = sample(model, model, design, np.random.default_rng(seed), draws=draws, cores=1, rounds=rounds)
+        found = sample(
+            model,
+            model,
+            design,
+            np.random.default_rng(seed),
+            draws=draws,
+            cores=1,
+            rounds=rounds,
+            target_accepts=TARGET_ACCEPT_IN_PARTS,
+        )
     standard, mix = found.values["population_z"], design.data["population_mix"]
     kept = np.arange(draws) * standard.shape[1] // draws
     return _Drawn(
