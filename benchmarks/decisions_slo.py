@@ -107,8 +107,9 @@ def promises(fit: bayes_sd.Fit, train: pd.DataFrame, truth: pd.DataFrame) -> pd.
             theirs = estimate[estimate.p95 <= slo].sort_values("mean").index
             for method, ks in zip(METHODS, (list(ours), list(theirs)), strict=True):
                 held = bool(ks) and question.p95[ks[0]] <= slo
-                rows.append((method, question.loads, slack, bool(ks), held))
-    return pd.DataFrame(rows, columns=["method", "loads", "slack", "promised", "held"])
+                unmeasured = bool(ks) and np.isinf(question.p95[ks[0]])
+                rows.append((method, question.loads, slack, bool(ks), held, unmeasured))
+    return pd.DataFrame(rows, columns=["method", "loads", "slack", "promised", "held", "unmeasured"])
 
 
 def regrets(fit: bayes_sd.Fit, train: pd.DataFrame, truth: pd.DataFrame) -> pd.DataFrame:
@@ -139,7 +140,9 @@ def print_promises(found: pd.DataFrame) -> None:
     ours = found[found.method == METHODS[0]]
     refused = ours[(ours.slack == SLACKS[-1]) & ~ours.promised].loads.value_counts().to_dict()
     print(f"\nHeld: {ours.held.sum() / ours.promised.sum():.1%}.", end=" ")
-    print(f"Refused with 50% slack: {refused or 0}.\n")
+    print(f"Refused with 50% slack: {refused or 0}.")
+    broken = ours[ours.promised & ~ours.held]
+    print(f"Broken: {len(broken)}, of which {broken.unmeasured.sum()} lay beyond their pick's sweep.\n")
 
 
 def print_regrets(found: pd.DataFrame) -> None:
