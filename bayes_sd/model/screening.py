@@ -30,7 +30,7 @@ def screen(runs: pd.DataFrame, setups: list[Setup]) -> pd.DataFrame:
 
 
 def _screened(runs: pd.DataFrame, setups: list[Setup]) -> pd.DataFrame:
-    latency, doubt = _mean_latency(runs)
+    latency, doubt = _mean_latency(runs, [setup.request_label for setup in setups])
     ttft, ttft_doubt = _mean_ttft(runs, latency)
     closed = (runs.arrivals == "closed").to_numpy()
     offered, achieved, concurrency = (
@@ -126,7 +126,7 @@ def _screened(runs: pd.DataFrame, setups: list[Setup]) -> pd.DataFrame:
     )
     decoding = ((runs.output_tokens - 1) * runs.tpot_s.fillna(runs.tpot_p50_s)).to_numpy()
     decoding = np.where(steady & (decoding > 0) & (doubt == RULES.from_tpot_sd), decoding, np.nan)
-    doubt = np.where(decoding > 0, np.where(closed, 0.0, RULES.tpot_batch_sd), doubt)
+    doubt = np.where(decoding > 0, np.where(closed, RULES.decoding_sd, RULES.tpot_batch_sd), doubt)
     doubt = np.where((decoding > 0) & runs.tpot_s.isna(), np.hypot(doubt, RULES.from_median_sd), doubt)
     screened = pd.DataFrame(
         {
@@ -165,7 +165,7 @@ def _first_available(choices: list[tuple[pd.Series, float | pd.Series]]) -> tupl
     )
 
 
-def _mean_latency(runs: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+def _mean_latency(runs: pd.DataFrame, workloads: list[str]) -> tuple[np.ndarray, np.ndarray]:
     """The mean from the most direct columns that a run has, and the log-scale doubt that this adds."""
     decoded = runs.output_tokens - 1
     z95, z99 = NormalDist().inv_cdf(0.95), NormalDist().inv_cdf(0.99)
@@ -173,8 +173,10 @@ def _mean_latency(runs: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
     guess = np.hypot(
         (runs.output_tokens_sd / runs.output_tokens).fillna(RULES.usual_length_cv), RULES.server_jitter_cv
     )
+    by_p99 = np.log(runs.latency_p99_s / runs.latency_p50_s) / z99
+    usual = by_p99.groupby(np.array(workloads)).transform("median")
     sigma = (np.log(runs.latency_p95_s / runs.latency_p50_s) / z95).fillna(
-        np.log(runs.latency_p99_s / runs.latency_p50_s) / z99
+        by_p99.clip(upper=RULES.paused_spread * usual)
     )
     skew = sigma.fillna(guess).clip(0, 1) ** 2 / 2
     ttft = runs.ttft_s.fillna(runs.ttft_p50_s)

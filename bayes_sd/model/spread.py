@@ -13,10 +13,11 @@ from bayes_sd.law.tails import Part, Spread
 from bayes_sd.model.thresholds import RULES, Rules
 
 # Each timing's sources, with how rough the mechanism is: a multiple of the `[percentiles]` priors.
+# A new one goes last, since a saved fit has only the first so many.
 SOURCES = {
     "latency": {
         **{"outputs": 0.25, "prompts": 1.0, "queue": 1.0, "rounds": 1.0},
-        **{"stalls": 1.0, "swings": 1.0, "load": 2.0, "burst": 2.0, "rest": 2.0},
+        **{"stalls": 1.0, "swings": 1.0, "load": 2.0, "burst": 2.0, "rest": 2.0, "pauses": 2.5},
     },
     "ttft": {"prompts": 0.4, "guessed_prompts": 2.0, "queue": 0.8, "steps": 1.0, "burst": 2.5, "rest": 2.0},
     "tpot": {
@@ -49,6 +50,10 @@ class State(NamedTuple):
     rounds_cv2: Array
     lengths: Lengths
     burst: Array  # see `Delays`; 0 in an open loop
+
+    @property
+    def starts_together(self) -> np.ndarray:
+        return (np.asarray(self.burst) > 0) & (self.batch > 1)
 
     def mean(self, timing: str) -> Array:
         """For TPOT, that of a request's whole decoding."""
@@ -90,12 +95,13 @@ def parts_of(timing: str, state: State, rules: Rules = RULES) -> dict[str, Part]
         **_others(state, state.latency, 1.0, rules),
         "burst": felt,
         "rest": Part(state.latency, Spread(rules.latency_rest_cv)),
+        "pauses": _pauses(state, rules),
     }
 
 
 def corrections_for(timing: str, state: State, by_source: list[Array]) -> list[Array]:
     """A closed loop's TTFT tail is its opening burst, so it neither teaches nor uses the other sources."""
-    together = (np.asarray(state.burst) > 0) & (state.batch > 1)
+    together = state.starts_together
     if timing != "ttft" or not together.any():
         return by_source
     burst = by_source[list(SOURCES[timing]).index("burst")]
@@ -121,6 +127,16 @@ def _queue(state: State, rules: Rules) -> Part:
         * np.maximum(state.gaps, 1.0) ** 0.5
     )
     return Part(first.queue, Spread(np.sqrt(met / (first.queue + _TINY) + rules.busy_queue_cv**2)))
+
+
+def _pauses(state: State, rules: Rules) -> Part:
+    """A stop, as for garbage collection, lasts as long whatever the requests do, so it matters to short ones.
+
+    Toward capacity its backlog both delays each request more, and lasts for more of them. In a closed loop
+    the opening burst hides it.
+    """
+    slack = 1 - np.clip(state.elasticity, 0, rules.most_pressure)
+    return Part(np.where(state.starts_together, 0.0, rules.pause_s / slack**2), Spread(1.0))
 
 
 def _others(state: State, time: Array, short: Array, rules: Rules) -> dict[str, Part]:

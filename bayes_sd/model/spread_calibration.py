@@ -30,10 +30,12 @@ _BORROWED, _BORROWED_DOUBT = {50: (), 90: (95, 99), 95: (99, 90), 99: (95, 90)},
 _LONG_RUN = 500.0  # requests; the learned noise already holds the sampling error of a run this long
 _SAMPLING_ERROR = 1.4  # of a log distance from the mean, times the root of the requests
 _ROUNDING = 0.002  # of a median over a mean
-# A run counts as no further off than this, in the logarithm: a percentile may even lie below the mean.
+# A step follows a run no further than this, in the logarithm: a percentile may even lie below the mean.
+# One that is further above still counts in full as an outlier.
 _LARGEST_MISS = 1.0
 _BLOM = 3 / 8  # the percentile of few requests is nearer the centre: Blom's plotting position
-_EM_STEPS, _NORMAL_STEPS = 16, 4  # the first ones take no run for an outlier
+# The first steps take no run for an outlier, if its deployment has this many that could bear it out.
+_EM_STEPS, _NORMAL_STEPS, _LEAST_BACKING = 16, 4, 3
 _NUDGE, _TINY = 1e-4, 1e-9
 
 
@@ -65,8 +67,17 @@ def calibrate(
             weak = calibration[name := f"{timing}_p{percentile}"]
             seen, doubt, law = _measured(runs, state, timing, percentile)
             most = _MOST_VARIATION * np.array(weak["variation"])
-            calibration[name] = _regress(seen, doubt, law, deployments, inherited.get(name, weak), most)
+            start = _completed(inherited.get(name, weak), weak)
+            calibration[name] = _regress(seen, doubt, law, deployments, start, most)
     return calibration
+
+
+def _completed(earlier: dict[str, Any], weak: dict[str, Any]) -> dict[str, Any]:
+    """With the sources that an earlier release lacked."""
+    known, (mean, covariance) = len(earlier["noise"]), map(np.array, weak["shared"])
+    mean[:known], covariance[:known, :known] = earlier["shared"]
+    variances = {name: [*earlier[name], *weak[name][known:]] for name in ("variation", "noise")}
+    return {"shared": [mean.tolist(), covariance.tolist()], **variances}
 
 
 def level_in(percentile: Any, requests: Any) -> Level:
@@ -114,6 +125,10 @@ def _measured(
     return np.where(level.z > 0, seen, np.nan), sampling + ~given[0] * _BORROWED_DOUBT**2, log_excess
 
 
+def _trust(squared_misses: np.ndarray) -> np.ndarray:
+    return (NOISE_TAILS + 1) / (NOISE_TAILS + squared_misses)
+
+
 def _regress(
     seen: np.ndarray,
     doubt: np.ndarray,
@@ -128,7 +143,7 @@ def _regress(
     seen, doubt, size = seen[rows], doubt[rows], len(most_variation)
     prior_mean, prior_precision = np.array(start["shared"][0]), np.linalg.inv(start["shared"][1])
     variation, noise = np.array(start["variation"]), np.array(start["noise"])
-    own, trust = np.tile(prior_mean, (len(labels), 1)), 1.0
+    own, is_backed = np.tile(prior_mean, (len(labels), 1)), np.bincount(group)[group] >= _LEAST_BACKING
     for step in range(_EM_STEPS):
         at = np.zeros((len(rows), size))
         at[rows] = own[group]
@@ -136,12 +151,14 @@ def _regress(
         features = np.transpose(
             [(law(at + nudge) - fitted)[rows] / _NUDGE for nudge in _NUDGE * np.eye(size)]
         )
-        straightened = np.clip(seen - fitted[rows], -_LARGEST_MISS, _LARGEST_MISS) + (
-            features * at[rows]
-        ).sum(axis=1)
+        miss = np.maximum(seen - fitted[rows], -_LARGEST_MISS)
+        unfollowed = np.maximum(miss - _LARGEST_MISS, 0.0)
+        straightened = miss - unfollowed + (features * at[rows]).sum(axis=1)
         # One error moves all of a run's sources, each by its own noise.
         moved = np.abs(features) * np.sqrt(noise)
         scatter = moved.sum(axis=1) ** 2 + doubt + _TINY
+        if step < _NORMAL_STEPS:
+            trust = np.where(is_backed, 1.0, np.minimum(_trust(miss**2 / scatter), 1.0))
         weight = trust / scatter
 
         gram, pull = np.zeros((len(labels), size, size)), np.zeros((len(labels), size))
@@ -164,9 +181,9 @@ def _regress(
             count + _PRIOR_DEPLOYMENTS
         )
         variation = np.minimum(variation, most_variation)
-        misses = (straightened - (features * own[group]).sum(axis=1)) ** 2
+        misses = (straightened + unfollowed - (features * own[group]).sum(axis=1)) ** 2
         misses = (misses + np.einsum("ni,nij,nj->n", features, own_cov[group], features)) / scatter
-        trust = (NOISE_TAILS + 1) / (NOISE_TAILS + misses)
+        trust = _trust(misses)
         says = moved * (moved.sum(axis=1) / scatter)[:, None]
         noise = (noise * (says.T @ (misses * trust)) + _PRIOR_RUNS * np.array(start["noise"])) / (
             says.sum(axis=0) + _PRIOR_RUNS

@@ -52,12 +52,14 @@ class Rules:
     from_p95_sd: float = 0.03
     from_p99_sd: float = 0.05
     from_tpot_sd: float = 0.1
+    decoding_sd: float = 0.01  # TPOT is a mean of ratios, and so not quite the decoding time over the tokens
     tpot_batch_sd: float = 0.03  # an open loop that gives only TPOT leaves its batch in doubt
     from_tpot_tail_sd: float = 0.2
     latency_over_decoding: float = 1.03  # a typical prefill's share, where only TPOT is known
     mean_over_tail_tpot: float = 0.9
     usual_length_cv: float = 0.15  # of a benchmark that does not give it
     server_jitter_cv: float = 0.08
+    paused_spread: float = 2  # times the workload's usual: such a p99 is a pause, which hardly moves the mean
 
     # The same for a log TTFT.
     ttft_sd: float = 0.04
@@ -89,6 +91,7 @@ class Rules:
     busy_queue_cv: float = 0.7  # of the wait in a gated queue that is never empty
     uneven_tpot_cv: float = 0.1  # with chat's lengths, since a short answer's steps may all be slow ones
     burst_felt: float = 0.3  # of an opening burst's variance, by latency and TPOT
+    pause_s: float = 0.003  # that a request of an idle server loses, on average, to the whole server's stops
     ttft_rest_cv: float = 0.08
     latency_rest_cv: float = 0.015
 

@@ -45,10 +45,10 @@ class Predictor(Curves):
     def _coefficients(self, metric: str, deployment: str) -> np.ndarray:
         """Sources × draws. The upper percentiles of a metric share their doubt."""
         fitted, (timing, _, percentile) = self.posterior.spread[metric], metric.partition("_p")
-        key = f"{timing}_{percentile == '50'}"
+        key, sources = f"{timing}_{percentile == '50'}", list(SOURCES[timing])[: len(fitted["noise"])]
 
         def normals(owner: str) -> np.ndarray:
-            return np.array([self.draws.normal(f"{key}.{source}[{owner}]") for source in SOURCES[timing]])
+            return np.array([self.draws.normal(f"{key}.{source}[{owner}]") for source in sources])
 
         known = fitted["deployments"].get(deployment)
         mean, covariance = known or fitted["shared"]
@@ -212,9 +212,9 @@ class Outcome:
     def _ratio(self, timing: str, percentile: int) -> np.ndarray:
         """A percentile over the mean, without the wait for a place in the batch."""
         predictor, curve, state, metric = self._predictor, self.curve, self._state, f"{timing}_p{percentile}"
-        if timing not in self._parts:
-            self._parts[timing] = list(parts_of(timing, state, curve.rules).values())
         corrections = np.tile(predictor.coefficients(metric, curve.setup.deployment.label), len(curve.labels))
+        if timing not in self._parts:
+            self._parts[timing] = list(parts_of(timing, state, curve.rules).values())[: len(corrections)]
         if curve.new_run:
             error = np.concatenate(
                 [predictor.noise(f"{timing}_{percentile > 50}[{label}]") for label in curve.labels]

@@ -153,3 +153,13 @@ def test_runs_of_a_model_that_barely_fits_may_have_had_the_engines_own_share_of_
         for share in ({}, {"gpu_memory_utilization": 0.95}, {"gpu_memory_utilization": 0.9})
     )
     assert plain[0] < unstated[0] < 0.8 * raised[0] and plain[1] < unstated[1] < raised[1]
+
+
+def test_a_pause_in_one_runs_p99_does_not_raise_its_mean():
+    def means(*p99s):
+        rows = [{"concurrency": at, "latency_p99_s": p99} for at, p99 in enumerate(p99s, start=1)]
+        return prepared([RUN | {"latency_p50_s": 1.0} | row for row in rows])[1].latency.tolist()
+
+    assert means(1.1, 1.1, 2.5) == pytest.approx([1] * 3, abs=0.01)
+    log_normal = np.exp((np.log(2.5) / 2.326) ** 2 / 2)
+    assert means(2.5, 2.5, 2.5) == pytest.approx([log_normal] * 3, rel=1e-3)
