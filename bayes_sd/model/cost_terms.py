@@ -15,6 +15,7 @@ _FLOPS_PER_WEIGHT = 2
 _ALL_REDUCES_PER_LAYER = 2
 _BYTES_PER_STATE = 2
 _PCIE_GB_S = 25.0
+_FLASH_ATTENTION_2_CHIPS = 8  # the compute capability, Ampere's and Ada's, on which vLLM chooses it
 _FEWEST_BITS, _WIDE_BYTES = 4, 2
 # In units of a sequential drafter's overhead.
 _PARALLEL_ROUND = 2.0  # setting up, and its one pass
@@ -37,7 +38,8 @@ class CostTerm(NamedTuple):
     # Past the measured range of a column: the `[extrapolation]` prior, and whose doubt it shares.
     beyond: Mapping[str, tuple[str, str]] = {}
     grows_with: str = ""  # the column that it is paid in proportion to
-    variation: str = ""  # the `[variation]` prior of a deployment's own part, if it is not the usual one
+    variation: str = ""  # the `[variation]` prior of a deployment's own part, if it is not the usual one,
+    known_by: str = ""  # unless this part of the work is paid
 
 
 def _read(target: Deployment, size: float) -> float:
@@ -118,9 +120,10 @@ def _bookkeeping(drafter: Drafter) -> Parts:
 
 
 def _verified_context(drafter: Drafter) -> Parts:
-    return {
-        "layers": drafter.deployment.layers * (_LOOKUP_TOKENS if drafter.traits.kind == "lookup" else 1.0)
-    }
+    target, steps = drafter.deployment, _LOOKUP_TOKENS if drafter.traits.kind == "lookup" else 1.0
+    gpu, attending = target.server.gpu, target.layers - target.server.llm.recurrent_layers
+    is_unsplit = bool(gpu and int(gpu.compute_capability or 0) == _FLASH_ATTENTION_2_CHIPS)
+    return {"layers": steps * target.layers, "unsplit": steps * attending * is_unsplit}
 
 
 def _drafted_context(drafter: Drafter) -> Parts:
@@ -198,7 +201,12 @@ COST_TERMS = {
         "drafter", "draft", "s per round and request in flight, whatever k is", _bookkeeping
     ),
     "c1_context": CostTerm(
-        "drafter", "verify", "s per round and token of context", _verified_context, variation="kernel"
+        "drafter",
+        "verify",
+        "s per round and token of context",
+        _verified_context,
+        variation="kernel",
+        known_by="unsplit",
     ),
     "c2_draft_context": CostTerm(
         "drafter", "draft", "s per drafted token, request in flight and token of context", _drafted_context

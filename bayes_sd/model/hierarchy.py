@@ -6,10 +6,11 @@ A group or a part of a cost counts only if the priors have it, so a saved fit ke
 """
 
 import math
+from collections.abc import Collection
 from typing import NamedTuple
 
-from bayes_sd.model.cost_terms import COST_TERMS
-from bayes_sd.model.groups import memberships, software_of
+from bayes_sd.model.cost_terms import COST_TERMS, TARGET_COSTS
+from bayes_sd.model.groups import AS_ANY_OTHER, is_tuned, memberships, software_of
 from bayes_sd.model.priors import Priors
 from bayes_sd.model.published import Published
 from bayes_sd.model.setups import Deployment, Drafter, Setup
@@ -24,6 +25,7 @@ NEGLIGIBLE = -30.0
 
 # Of the GPU at which the falloff from peak rates is 1: about an H100.
 _TYPICAL_BANDWIDTH, _TYPICAL_PEAK = 3e12, 1e15
+_OWN_IF_TUNED = "variation.deployment_tuned"
 # What bounds each part of a cost's work. The rest is overhead.
 _RESOURCES = {"compute": "compute", "link": "link"} | dict.fromkeys(
     ("memory", "wide", "states", "routed", "experts"), "memory"
@@ -94,8 +96,16 @@ class Hierarchy:
             resource = _RESOURCES.get(part, "overhead")
             moves = [(slope, 1.0), *self._members(target, resource), *self._falloffs(resource, target)]
             effects += [(effect, share * weight) for effect, weight in moves]
-        variation = term.variation or ("deployment" if term.well_measured else "deployment_minor")
-        return Quantity(name, owner.label, offset, effects, self._prior(f"variation.{variation}"))
+        return Quantity(name, owner.label, offset, effects, self._own_scale(name, target, medians))
+
+    def _own_scale(self, name: str, target: Deployment, paid: Collection[str]) -> Effect:
+        term = COST_TERMS[name]
+        if term.variation and term.known_by not in paid:
+            return self._prior(f"variation.{term.variation}")
+        if not term.well_measured:
+            return self._prior("variation.deployment_minor")
+        apart = name in TARGET_COSTS and is_tuned(target) and _OWN_IF_TUNED in self.priors.entries
+        return self._prior(_OWN_IF_TUNED if apart else "variation.deployment")
 
     def _falloffs(self, resource: str, target: Deployment) -> list[tuple[Effect, float]]:
         """Quicker GPUs, and narrower formats, reach less of their peak."""
@@ -114,12 +124,17 @@ class Hierarchy:
     def _members(self, target: Deployment, what: str) -> list[tuple[Effect, float]]:
         """Its groups' effects on one cost, or on all the work that one resource bounds."""
         entries, found = self.priors.entries, []
-        looseness = entries[f"looseness.{what}"]["median"] if f"looseness.{what}" in entries else 1.0
+        looseness, tuned = (
+            entries.get(f"{part}.{what}", {}).get("median", 1.0) for part in ("looseness", "tuned")
+        )
         for group, level, weight, kind in memberships(target, what):
             if f"variation.{group}" in entries:
                 apart = what == "overhead" and f"variation.{group}_overhead" in entries
                 effect = self.member(f"{group}_overhead" if apart else group, level, what, kind)
-                found.append((effect, weight * (1.0 if group.startswith("unknown") else looseness)))
+                weight *= 1.0 if group.startswith("unknown") else looseness
+                found.append(
+                    (effect, weight * (tuned if is_tuned(target) and group not in AS_ANY_OTHER else 1.0))
+                )
         return found
 
     def slope_change(self, walk: str, step: int, target: Deployment) -> Quantity:

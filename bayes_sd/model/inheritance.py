@@ -22,11 +22,12 @@ _PRIORS = {
     r"(\w+)\[.*": r"variation.\1",
 }
 # A member's name does not say its kind, so the scale of one kind stands over the whole group.
-_SCALES_OF_KINDS = {
-    "variation.model": "variation.model_sparse",
-    "variation.model_overhead": "variation.model_overhead_sparse",
-    "variation.stack": "variation.stack_sparse",
-    "variation.engine": "variation.engine_other",
+_KINDS = {
+    "variation.model": ("sparse",),
+    "variation.model_overhead": ("sparse",),
+    "variation.stack": ("sparse", "other_gpu"),
+    "variation.hardware": ("other_gpu",),
+    "variation.engine": ("other",),
 }
 
 
@@ -38,7 +39,7 @@ def _priors_of(effect: str) -> set[str]:
     )
     if (prior := next(found, None)) is None:
         return {effect}
-    return {prior, _SCALES_OF_KINDS.get(prior, prior)}
+    return {prior, *(f"{prior}_{kind}" for kind in _KINDS.get(prior, ()))}
 
 
 class Inheritance:

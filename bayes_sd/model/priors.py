@@ -16,12 +16,13 @@ _KINDS = ("sequential", "parallel", "lookup")
 _LIMITS = {"median": (1e-15, 1e12), "spread": (0, 10), "mean": (-100, 100), "sd": (0, 100), "size": (0, 1)}
 # Constants of the model, which have a median and nothing to learn.
 _FIXED = (
-    *("extrapolation.", "percentiles.", "looseness.", "unknown_hardware.", "memory.other_settings"),
+    *("extrapolation.", "percentiles.", "looseness.", "tuned.", "unknown_hardware.", "memory.other_settings"),
     *("variation.loose_costs", "noise.setup", "bend.shared", "bend.drift"),
 )
 _OF_FORM = re.compile(
-    r"looseness\.|extrapolation\.experts|falloff\.narrow|variation\.(family|era|source|model_|engine_other)"
-    r"|cost\.\w+\.(states|routed|link|experts|step|routing|wide)"
+    r"(looseness|tuned)\.|extrapolation\.experts|falloff\.narrow"
+    r"|variation\.(family|era|source|model_|\w*(tuned|other|sparse))"
+    r"|cost\.\w+\.(states|routed|link|experts|step|routing|wide|unsplit)"
 )
 
 

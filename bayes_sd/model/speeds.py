@@ -16,6 +16,7 @@ from bayes_sd.deploy import footprint
 from bayes_sd.model.design import Design
 from bayes_sd.model.draws_at_runs import at_draw
 from bayes_sd.model.findings import ODDLY_FAST, TOO_FAST, TOO_LARGE, TOO_SLOW, TWO_SPEEDS, Finding, finding
+from bayes_sd.model.groups import is_tuned
 from bayes_sd.model.hierarchy import allowance_name
 from bayes_sd.model.parameters import SAMPLED
 from bayes_sd.model.priors import Priors
@@ -27,7 +28,7 @@ _MOST_WEIGHTS = 1.1  # times the memory: the catalogue's weights are good to 7%
 # Times the weak prior's latency. Eager mode and poor kernels reach 4 in public runs.
 _SLOW = 5.0
 # From here an earlier fit's narrower prior would rather blame the server start. It needs no warning.
-_SLOWISH = 1.7
+_SLOWISH, _SLOWISH_IF_TUNED = 1.7, 1.25
 # The quickest public deployment takes half. A mixture's floor is too low to show a wrong GPU, but this does.
 _FAST = 1 / 3
 # Between server starts at one batch, or repeats within one. Public repeats agree within about 10%.
@@ -55,8 +56,9 @@ def slowish_deployments(setups: list[Setup], screened: pd.DataFrame, design: Des
     """Times the usual latency, of those on a known GPU whose quicker runs are slow too."""
     ratios = screened.latency.iloc[design.rows] / _usual_latency(design)
     targets = [setups[row].deployment for row in design.rows]
-    grouped = ratios.groupby(np.array([target.label if target.memory_bytes else None for target in targets]))
-    return dict(grouped.median()[grouped.quantile(0.25) > _SLOWISH])
+    labels = np.array([target.label if target.memory_bytes else None for target in targets])
+    limits = [_SLOWISH_IF_TUNED if is_tuned(target) else _SLOWISH for target in targets]
+    return dict(ratios.groupby(labels).median()[(ratios / limits).groupby(labels).quantile(0.25) > 1])
 
 
 def with_allowances(

@@ -9,11 +9,12 @@ import pytest
 import bayes_sd
 from bayes_sd import storage
 from bayes_sd.files import DATA_DIR
+from bayes_sd.model.speeds import _usual_latency
 from bayes_sd.model.thresholds import Rules
 from bayes_sd.prediction.curves import Curves
 from bayes_sd.runs import validate_cases
 from bayes_sd.storage import REFERENCE
-from tests.fitting.tables import problem_of
+from tests.fitting.tables import DENSE, problem_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_sd.BayesSDWarning")
 
@@ -94,6 +95,14 @@ def test_a_slow_server_gets_room_that_the_reference_would_not_give(times, prior,
     problem = problem_of(slow_runs(times), prior)
     assert sum(name.startswith("allowance") for name in problem.start.priors.entries) == room
     assert not problem.findings
+
+
+@pytest.mark.parametrize(("hardware", "room"), [("H100", True), ("MI300X", False)])
+def test_room_is_made_sooner_where_the_reference_is_surest(hardware, room):
+    case = DENSE | {"hardware": hardware, "k": 0, "concurrency": 1}
+    (usual,) = _usual_latency(problem_of([case | {"latency_s": 1.0}]).design)
+    priors = problem_of([case | {"latency_s": 1.45 * usual}]).start.priors
+    assert any(name.startswith("allowance") for name in priors.entries) == room
 
 
 def test_the_least_round_keeps_each_draws_rank_and_spares_earlier_fits():

@@ -17,7 +17,11 @@ def cost(name, priors=None, **changes):
     case = {"model": "Qwen3-32B", "hardware": "H100", "k": 0, "input_tokens": 512, "output_tokens": 128}
     priors = priors or default_priors()
     (setup,) = setups_of(validate_cases(pd.DataFrame([case | changes])), load_catalogue(), priors)
-    return Hierarchy(priors).cost(name, setup.deployment)
+    return Hierarchy(priors).cost(name, setup.drafter or setup.deployment)
+
+
+def centre(quantity):
+    return quantity.offset + sum(weight * effect.mean for effect, weight in quantity.effects)
 
 
 def apart(one, other, **changes):
@@ -59,6 +63,22 @@ def test_a_version_changes_a_mixture_more_than_a_dense_model():
     assert mixture > 1.2 * dense
 
 
+def test_software_matters_least_to_a_dense_model_on_a_data_centre_chip():
+    gaps = {
+        gpu: apart("vllm 0.33.0", "vllm 0.34.0", hardware=gpu)
+        for gpu in ("A100-80GB", "B200", "L40S", "MI300X")
+    }
+    assert max(gaps["A100-80GB"], gaps["B200"]) < 0.6 * min(gaps["L40S"], gaps["MI300X"])
+
+
+def test_verifying_pays_most_for_the_context_where_attention_is_not_split():
+    a100, l40s, h100, amd = (
+        math.exp(centre(cost("c1_context", hardware=gpu, method="eagle3", k=2)))
+        for gpu in ("A100-80GB", "L40S", "H100", "MI300X")
+    )
+    assert min(a100, l40s) > 3 * max(h100, amd)
+
+
 def test_more_gpus_help_a_prefill_less_over_pcie():
     def gain(hardware):
         return (
@@ -72,3 +92,21 @@ def test_a_saved_fit_gains_no_groups_or_terms():
     names = [effect.name for effect, _ in cost("c2_prompt", saved_priors({}), gpus=2).effects]
     assert "engine[].c2_prompt" in names
     assert not [name for name in names if name.startswith(("source", "family", "era")) or "link" in name]
+
+
+@pytest.mark.parametrize("case", [{}, {"model": "Qwen3-30B-A3B"}, {"hardware": "L40S"}])
+def test_a_saved_fit_treats_every_kind_of_deployment_alike(case):
+    def form(quantity):
+        members = [
+            (effect.scale.name, round(weight, 9)) for effect, weight in quantity.effects if effect.scale
+        ]
+        return quantity.log_scale.name, {name for name, _ in members}, dict(members)["variation.stack"]
+
+    assert form(cost("c1_verify", saved_priors({}), **case)) == (
+        "variation.deployment",
+        {
+            f"variation.{name}"
+            for name in ("engine", "engine_overhead", "model", "stack", "vendor", "hardware")
+        },
+        1.0,
+    )

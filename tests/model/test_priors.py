@@ -67,6 +67,7 @@ SEEN = [one | {"engine": "vllm 0.10.2"} for one in RUNS if one["hardware"] != "s
 UNSEEN = [
     run(DENSE | {"hardware": "some CPU", "model": "ours-3B", "eager": True}, OFF, "closed", 2, 40.0),
     run(DENSE | {"hardware": "A100-80GB", "precision": "fp8"}, OFF, "closed", 2, 1.0),
+    run(DENSE | {"hardware": "L4"}, {"method": "eagle3", "k": 2}, "closed", 2, 5.0),
     run(EXPERTS, {"method": "dflash", "k": 2}, "closed", 2, 1.0),
 ]
 # These are read when a question is asked, from the fit's own table.
@@ -79,7 +80,11 @@ OF_ANSWERS = ("extrapolation.", "percentiles.", "memory.", "method.")
 )
 @pytest.mark.long
 def test_every_entry_changes_the_model_on_top_of_the_reference(name, tmp_path):
-    runs = SEEN + UNSEEN if re.search("unknown|variant|converted|c1_round.memory", name) else SEEN
+    runs = (
+        SEEN + UNSEEN
+        if re.search("unknown|variant|converted|c1_round.memory|other_gpu|unsplit", name)
+        else SEEN
+    )
     entry, designs = default_priors().entries[name], []
     field = "median" if "median" in entry else "mean"
     section, _, key = name.rpartition(".")
@@ -105,6 +110,7 @@ def test_inherited_effects_keep_their_covariance_and_others_their_own_prior():
         ("variation.model_sparse", "model[a].memory"),
         ("variation.model_overhead_sparse", "model_overhead[a].overhead"),
         ("variation.stack_sparse", "stack[a].c1_verify"),
+        ("variation.stack_other_gpu", "stack[a].c1_verify"),
         ("variation.engine_other", "engine[a].memory"),
         ("variation.engine_sparse", "engine_sparse[a].memory"),
     ],
