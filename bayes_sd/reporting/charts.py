@@ -56,7 +56,8 @@ def bands_chart(table: pd.DataFrame, metric: str, prob: float) -> Chart:
             name, _common(shown, varied), [panel], f"Medians and {percent(prob)} bands for a new run."
         )
     subtitle, groups = _panels(table, within=("k", "rps", "concurrency", *_MEASURED))
-    panels = [_load_panel(title, rows, metric, f"{name} ({unit})") for title, rows in groups]
+    y = _shared_axis([rows for _, rows in groups], metric, f"{name} ({unit})")
+    panels = [_load_panel(title, rows, metric, y) for title, rows in groups]
     caption = f"Lines are medians, and shading is the {percent(prob)} band for a new run."
     if (table.fit_status == USED).any():
         caption += " Points are measured runs."
@@ -81,17 +82,26 @@ def _worth_showing(bands: pd.DataFrame) -> list[float]:
     return [*medians, *calm["median"], *calm.lower, *np.minimum(calm.upper, _MOST_UPPER * calm["median"])]
 
 
-def _load_panel(title: str, rows: pd.DataFrame, metric: str, label: str) -> Lines:
+def _in_view(rows: pd.DataFrame) -> tuple[Axis, pd.DataFrame, pd.DataFrame]:
+    """A panel's load axis, its predictions, and the runs that lie on that axis."""
     predicted, points = rows[rows.measured.isna()], rows[rows.measured.notna()]
     x = _load_axis(amount_column(rows.iloc[0]), predicted.load)
-    points = points[points.load.between(x.low, x.high)]
-    shown = [*_worth_showing(predicted), *points.measured[points.fit_status == USED]]
-    if metric == "speedup":
-        lightest = predicted[predicted.load == predicted.load.min()]
-        y = linear_axis(label, max(1.3, min(finite(shown).max(), 2 * finite(lightest.upper).max())))
-    else:
-        y = log_axis(label, shown)
+    return x, predicted, points[points.load.between(x.low, x.high)]
 
+
+def _shared_axis(panels: Iterable[pd.DataFrame], metric: str, label: str) -> Axis:
+    """On scales of their own, a slow GPU and a quick one would look alike."""
+    shown, lightest = [], []
+    for _, predicted, points in map(_in_view, panels):
+        shown += [*_worth_showing(predicted), *points.measured[points.fit_status == USED]]
+        lightest += list(predicted.upper[predicted.load == predicted.load.min()])
+    if metric == "speedup":
+        return linear_axis(label, max(1.3, min(finite(shown).max(), 2 * finite(lightest).max())))
+    return log_axis(label, shown)
+
+
+def _load_panel(title: str, rows: pd.DataFrame, metric: str, y: Axis) -> Lines:
+    x, predicted, points = _in_view(rows)
     series = []
     for index, (k, own) in enumerate(predicted.sort_values("load").groupby("k")):
         named = (name_of_k(k), colour_of_k(k))

@@ -54,6 +54,13 @@ def test_the_figure_draws_its_table(two_gpus):
     assert [line.get_ydata().tolist() for line in axes.lines] == expected
 
 
+def test_the_panels_of_two_gpus_share_their_scale(two_gpus):
+    first, second = two_gpus.plot(hardware=["H100", "H200"]).axes
+    drawn = np.concatenate([line.get_ydata() for axes in (first, second) for line in axes.lines])
+    low, high = first.get_ylim()
+    assert second.get_ylim() == (low, high) and low < drawn.min() < drawn.max() < high
+
+
 @pytest.mark.parametrize("other", [{"rps": [1, 2]}, {"input_tokens": 4000}, {"k": 3}, {"k": 2, "alpha": 0.3}])
 def test_runs_of_another_setting_are_not_drawn_as_its_points(exact, other):
     assert exact.plot_table(**other).measured.isna().all()
