@@ -49,15 +49,31 @@ class FirstToken(NamedTuple):
 
 def crowding(gaps: Array, per_step: Array, prompt_cv: Array) -> Crowding:
     """`gaps` is the arrivals' `variability`, and `per_step` the arrivals in a mean step."""
-    at_random = np.minimum(gaps, 1.0)
     neighbours = batch_seen(per_step, np.maximum(gaps, 1.0)) - per_step - 1
-    same_step = at_random * _STEPS_SHARED * per_step / (1 + per_step)
-    return Crowding(same_step, gaps + at_random * prompt_cv**2, neighbours)
+    same_step = np.minimum(gaps, 1.0) * _STEPS_SHARED * per_step / (1 + per_step)
+    return Crowding(same_step, bunching_of(gaps, prompt_cv), neighbours)
+
+
+def bunching_of(gaps: Array, prompt_cv: Array) -> Array:
+    return gaps + np.minimum(gaps, 1.0) * prompt_cv**2
 
 
 def prefilling(xp: Any, in_flight: Array, c2_prefill: Array, latency: Array) -> Array:
     """The share of a server's time that goes to prefills."""
     return xp.minimum(in_flight * c2_prefill / latency, MOST_PREFILLING)
+
+
+def backlog(
+    xp: Any, latency: Array, in_flight: Array, c2_prefill: Array, rounds: Array, bunching: Array
+) -> Array:
+    """What the prefills that a request finds on arrival add to the law's `latency`.
+
+    The law charges it only for those that arrive during its stay, but its rounds wait for both. This is the
+    mean work in their queue (Pollaczek and Khinchine; Kingman), at the rate in_flight / (latency + backlog).
+    """
+    free = latency * (1 - prefilling(xp, in_flight, c2_prefill, latency))
+    found = bunching * in_flight * c2_prefill**2 * rounds / (rounds + 1)
+    return found / (free + xp.sqrt(free**2 + 2 * found))
 
 
 def first_token(
@@ -72,22 +88,28 @@ def first_token(
     in_flight: Array,
     delays: Delays,
     crowd: Crowding,
+    has_backlog: bool = True,
 ) -> FirstToken:
     """`chunks` is the uncached prompt over the token budget, and `in_flight` the time average of the batch.
 
-    `xp` is NumPy or `pytensor.tensor`.
+    `xp` is NumPy or `pytensor.tensor`. `has_backlog` says whether `latency` includes the `backlog`.
     """
     step = (latency - c1_prefill) / (rounds + 1)
     share = prefilling(xp, in_flight, c2_prefill, latency)
+    # The steps that a request meets hold neither its own prefill and backlog, nor what piles up behind them.
+    piled = c2_prefill * (1 + crowd.bunching * share / (2 * (1 - share)))
+    piled = piled / (1 - xp.minimum(crowd.bunching, 1.0) * share)
+    others = 1 - xp.minimum((c1_prefill + piled) / latency, 1.0) if has_backlog else 1.0
+    ahead = xp.minimum(step, others * latency / (rounds + 1))
     # Each further chunk of a prompt is a step of its own, in which the others decode.
-    decoding = xp.maximum(step * (1 - share) - c2_prefill / (rounds + 1), 0.0)
+    decoding = xp.clip(step * (1 - share) - c2_prefill / (rounds + 1), 0.0, ahead * (1 - share))
     own = c2_prefill + xp.maximum(chunks - 1, 0.0) * decoding
     # The queue stands still for those decodes too, so it is busier than the GPU's prefills alone.
-    busy = xp.minimum(share + (1 - share) * in_flight * chunks / (rounds + 1), MOST_PREFILLING)
+    busy = xp.minimum(share + (1 - share) * others * in_flight * chunks / (rounds + 1), MOST_PREFILLING)
     # An arrival falls more often into a long step, and makes the next one longer.
     long_steps = busy * (0.5 + busy) / (1 - busy**2)
-    met = crowd.same_step + crowd.bunching * long_steps + crowd.neighbours
-    steps = delays.wait * (1 - 1 / batch) * step
+    met = others * (crowd.same_step + crowd.neighbours) + crowd.bunching * long_steps
+    steps = delays.wait * (1 - 1 / batch) * ahead
     return FirstToken(
         c1_prefill, own, steps, delays.queue * met * own, delays.burst * (batch - 1) * c2_prefill
     )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from bayes_sd.law import bends
 from bayes_sd.law import latency as law
-from bayes_sd.law.first_token import Crowding, Delays, FirstToken, first_token
+from bayes_sd.law.first_token import Crowding, Delays, FirstToken, backlog, first_token
 from bayes_sd.law.latency import Array
 from bayes_sd.law.rounds import expected_rounds, moments_by_k, survival_of
 from bayes_sd.model.cost_terms import DRAFT_COSTS, TARGET_COSTS
@@ -65,6 +65,8 @@ def at_runs(xp: Any, variables: Named, data: Named) -> AtRuns:
     load = batch * c2_error
     smooth = law.latency(parts, load, by_batch.bend, by_tokens.bend, c2_error * lone_bend)
     latency = smooth * by_batch.offset
+    found = backlog(xp, latency, data["in_flight"], parts.c2_prefill, rounds, data["bunching"])
+    latency = latency + found
 
     wait, burst, queue, saturation = (variables["log_delay"][:, column][deployment] for column in range(4))
     first = first_token(
@@ -84,7 +86,7 @@ def at_runs(xp: Any, variables: Named, data: Named) -> AtRuns:
     c1_growth = rounds * (costs.c1_expert * data["coverage_growth"] + costs.c1_verify * by_tokens.rise)
     c2_growth = by_batch.slope * (parts.c2_prefill + by_tokens.bend * parts.c2_rounds)
     c2_growth += by_batch.bend * (by_tokens.slope - by_tokens.bend) * parts.c2_rounds
-    elasticity = (c1_growth + load * c2_growth) / smooth
+    elasticity = (c1_growth + load * c2_growth + found) / (smooth + found)
     slack = 1 - data["feedback"] * (elasticity + by_batch.rise / by_batch.offset)
     jacobian = (slack + xp.sqrt(slack**2 + 4 * _JACOBIAN_FLOOR**2)) / 2
 

@@ -135,7 +135,7 @@ def _pauses(state: State, rules: Rules) -> Part:
     Toward capacity its backlog both delays each request more, and lasts for more of them. In a closed loop
     the opening burst hides it.
     """
-    slack = 1 - np.clip(state.elasticity, 0, rules.most_pressure)
+    slack = 1 - np.clip(state.elasticity, 0, rules.most_pressure) * (1 - 1 / state.batch)
     return Part(np.where(state.starts_together, 0.0, rules.pause_s / slack**2), Spread(1.0))
 
 
@@ -144,14 +144,16 @@ def _others(state: State, time: Array, short: Array, rules: Rules) -> dict[str, 
     pressure = np.clip(state.elasticity, 0, rules.most_pressure)
     met = np.maximum(state.batch - 1, _TINY)
     share = np.minimum(prefilling(np, met, state.first.own, state.latency), pressure)
-    each = short * state.free_to_swing / ((1 - pressure) * met)
     crowded = pressure * met / state.batch
+    slack = 1 - (crowded if rules.backlog else pressure)
+    each = short * state.free_to_swing / (slack * met)
+    # Every prefill holds up all the decodes in its step, and in an open loop more arrive meanwhile.
+    chained = each / (1 - rules.backlog * np.minimum(state.gaps, 1.0) * share)
     return {
-        # Every prefill holds up all the decodes in its step.
-        "stalls": Part(share * time, Spread(np.sqrt(each * (state.gaps + state.lengths.prompts.cv**2)))),
+        "stalls": Part(share * time, Spread(np.sqrt(chained * (state.gaps + state.lengths.prompts.cv**2)))),
         "swings": Part(
             np.sqrt(np.maximum(crowded**2 - share**2, 0.0)) * time,
             Spread(np.sqrt(each * state.gaps * rules.swings_felt)),
         ),
-        "load": Part(crowded * time, Spread(rules.load_cv / (1 - pressure))),
+        "load": Part(crowded * time, Spread(rules.load_cv / slack)),
     }

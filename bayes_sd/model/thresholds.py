@@ -114,6 +114,8 @@ class Rules:
 
     # Of the time that a read of a dense model's weights takes at the peak rate. No public run is under 1.14.
     least_verify: float = 1.0
+    # 0 in fits whose law lacked `law.first_token.backlog`, and shared all prefills evenly among the steps.
+    backlog: float = 1.0
 
     # A server near its cap; see `prediction.outcome`.
     shared_prefix: float = 0.5  # of the cached tokens, that running requests hold together, at the median
@@ -129,7 +131,7 @@ class Rules:
     @classmethod
     def from_record(cls, record: Mapping[str, float]) -> "Rules":
         """A rule that the record lacks has today's value, unless that would change the fit's answers."""
-        record = {"least_verify": 0.0, **record}
+        record = {"least_verify": 0.0, "backlog": 0.0, **record}
         if "most_real_cv" in record:
             record = {"most_output_cv": record["most_real_cv"], **record}
         return cls(**{field.name: record[field.name] for field in fields(cls) if field.name in record})

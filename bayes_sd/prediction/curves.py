@@ -11,7 +11,8 @@ import numpy as np
 from bayes_sd.draws import DEFAULT_COUNT, Draws
 from bayes_sd.law import bends
 from bayes_sd.law import latency as law
-from bayes_sd.law.first_token import Delays
+from bayes_sd.law.first_token import Delays, backlog, bunching_of
+from bayes_sd.law.load import in_flight_at
 from bayes_sd.law.rounds import moments, rounds_for, rounds_variance, survival_of
 from bayes_sd.model.batch_cap import LARGEST_BATCH, cache_cap, scheduler_cap
 from bayes_sd.model.cost_terms import COST_TERMS, work_of
@@ -62,6 +63,14 @@ class Curve:
         low, start = self.latency.take(cells), BATCHES[below]
         slope = (self.latency.take(cells + len(self.cap)) - low) / (start * (2**0.5 - 1))
         return low + slope * (batch - start), slope
+
+    def with_backlog(self, gaps: float) -> "Curve":
+        """As open-loop arrivals of this `variability` meet it. The capacity is still the plain curve's."""
+        if not gaps or not self.rules.backlog:
+            return self
+        in_flight, bunching = in_flight_at(BATCHES, gaps)[:, None], bunching_of(gaps, self.queued_cv)
+        found = backlog(np, self.latency, in_flight, self.c2_prefill, self.rounds, bunching)
+        return replace(self, latency=self.latency + found)
 
 
 def joined(curves: Sequence[Curve]) -> Curve:

@@ -82,6 +82,7 @@ class Outcome:
 
     def __init__(self, predictor: Predictor, curve: Curve, load: Load) -> None:
         self._predictor, self.curve, self.load = predictor, curve, load
+        self._loaded = curve if load.closed else curve.with_backlog(load.gaps)
         self._found: dict[str, np.ndarray] = {}
         self._parts: dict[str, list[Part]] = {}
         amounts = np.asarray(load.amounts, dtype=float).reshape(len(load.amounts), -1)
@@ -106,7 +107,7 @@ class Outcome:
 
     def _solve_open_loop(self, rate: np.ndarray) -> None:
         """The least batch B with B = batch_seen(rate · latency(B)), exact on each straight piece."""
-        curve, load, count = self.curve, self.load, len(self.curve.cap)
+        curve, load, count = self._loaded, self.load, len(self.curve.cap)
         cap, most = np.minimum(curve.cap, load.client_cap), self.capacity
         in_flight = in_flight_at(BATCHES, load.gaps)
         sustained = np.maximum.accumulate(in_flight[1:-1, None] / curve.latency[1:-1], axis=0)
@@ -141,7 +142,7 @@ class Outcome:
     @cached_property
     def _state(self) -> State:
         """Without the noise of TTFT, which says nothing about the other timings."""
-        curve, load = self.curve, self.load
+        curve, load = self._loaded, self.load
         delays = curve.delays if load.closed else curve.delays._replace(burst=0.0)
         gaps, per_step = 0.0 if load.closed else load.gaps, self.running / (curve.rounds + 1)
         first = first_token(
@@ -155,6 +156,7 @@ class Outcome:
             in_flight=self.running,
             delays=delays,
             crowd=crowding(gaps, per_step, curve.queued_cv) if gaps else Crowding(0.0, 0.0, 0.0),
+            has_backlog=bool(curve.rules.backlog),
         )
         # Over a doubling each way, as the batch swings: a knot's offset would rule the slope at one point.
         fewer, more = np.maximum(self.batch / 2, 1.0), np.minimum(self.batch * 2, BATCHES[-1])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from bayes_sd.law import load
-from bayes_sd.law.first_token import Delays, crowding, first_token
+from bayes_sd.law.first_token import Delays, backlog, crowding, first_token
 
 
 def test_evenly_spaced_requests_run_in_the_time_average_but_never_less_than_alone():
@@ -40,3 +40,14 @@ def test_prefills_collide_more_with_bursts_and_with_load():
     calm, busy = queued(4), queued(16)
     assert calm[0] == pytest.approx(0) == busy[0]
     assert 0 < calm[1] < calm[2] and (busy[1:] > calm[1:]).all()
+
+
+@pytest.mark.parametrize("rate", [1.0, 4.0, 8.0])
+def test_the_backlog_is_the_work_that_an_arrival_finds_in_a_queue_of_prefills(rate):
+    rng, work, found = np.random.default_rng(0), 0.0, []
+    for gap, prefill in zip(rng.exponential(1 / rate, 200_000), rng.gamma(4, 0.025, 200_000), strict=True):
+        found.append(work := max(work - gap, 0.0))
+        work += prefill
+    latency = 3.0  # with the backlog
+    ours = backlog(np, latency - np.mean(found), rate * latency, 0.1, 1e6, bunching=1 + 1 / 4)
+    assert ours == pytest.approx(np.mean(found), rel=0.03)

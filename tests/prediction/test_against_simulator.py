@@ -58,6 +58,16 @@ def test_random_arrivals(name, used):
     assert {metric: ratio for metric, ratio in found.items() if abs(ratio - 1) > WITHIN[metric]} == {}
 
 
+@pytest.mark.parametrize(("prompt", "output"), [(2000, 32), (4000, 64), (16_000, 100)])
+def test_short_answers_wait_for_the_prefills_that_they_found(prompt, output):
+    requests, rng = replace(UNEVEN, input_tokens=prompt, output_tokens=output), np.random.default_rng(0)
+    traffic = Traffic("poisson", 0.65 * predicted(ENGINE, requests, "capacity"))
+    run = simulator.simulate(ENGINE, requests, traffic, 12_000, rng, steady=True)
+    for metric, within in {"latency": 0.06, "latency_p95": 0.12, "ttft": 0.2}.items():
+        found = predicted(ENGINE, requests, metric, rps=run["achieved_rps"])
+        assert found == pytest.approx(run[f"{metric}_s"], rel=within), metric
+
+
 def test_a_full_cache_turns_speculation_into_a_loss():
     """The drafter takes part of the cache, so fewer requests run at once."""
     engine = replace(ENGINE, cache_tokens=60_000, drafter_cache_tokens=30_000)

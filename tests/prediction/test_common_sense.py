@@ -14,10 +14,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::bayes_sd.BayesSDWarning")
 LEVELS = [0.05, 0.25, 0.5, 0.75, 0.95]
 # Draws are shared between cases, so this is for the law's own kinks, not for Monte Carlo error.
 SLACK = 0.99
-# A mean step has a share of the request's own prefill in it, which shows where an answer takes few rounds.
-WIDER_SLACK = {("output_tokens", "ttft_p99"): 0.97}
-# Where one prefill lasts as long as many steps, long stalls pull TPOT's median below its mean.
-SLACK_ON_A_CPU = WIDER_SLACK | {("input_tokens", "tpot_p50"): 0.95}
+# That stored fit's law has no backlog, and shares a prefill among all steps. And where one prefill lasts
+# as long as many steps, long stalls pull TPOT's median below its mean.
+SLACK_ON_A_CPU = {("output_tokens", "ttft_p99"): 0.97, ("input_tokens", "tpot_p50"): 0.95}
 SERVERS = {
     "dense": ("reference", {"model": "Llama-3.1-8B", "hardware": "H100", "k": 0}, 5.0),
     "drafting": (
@@ -32,7 +31,7 @@ SERVERS = {
 MORE_WORK = {
     "rps": lambda case: case["rps"] * np.geomspace(0.001, 12, 14),
     "input_tokens": lambda case: case["input_tokens"] * np.geomspace(0.25, 6, 7),
-    "output_tokens": lambda case: case["output_tokens"] * np.geomspace(0.25, 4, 6),
+    "output_tokens": lambda case: 4 ** np.arange(6) if "hardware" in case else 2 ** np.arange(4, 9),
     "prefix_hit_rate": lambda case: [0.95, 0.9, 0.7, 0.5, 0.2, 0.0],
     "alpha": lambda case: [0.95, 0.8, 0.6, 0.4, 0.2],
 }
@@ -66,7 +65,7 @@ def test_more_work_is_never_quicker(server, column):
     for metric in metrics:
         draws = fit.simulate(cases, metric=metric).to_numpy()
         times = np.minimum(np.quantile(draws, LEVELS, axis=1, method="lower"), 1e9)
-        slack = (WIDER_SLACK if "hardware" in case else SLACK_ON_A_CPU).get((column, metric), SLACK)
+        slack = SLACK if "hardware" in case else SLACK_ON_A_CPU.get((column, metric), SLACK)
         if (least := (times[:, 1:] / times[:, :-1]).min()) < slack:
             falls[metric] = round(least, 3)
     assert not falls

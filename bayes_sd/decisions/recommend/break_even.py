@@ -65,6 +65,7 @@ def paying_loads(predictor: Predictor, setup: Setup, kind: Load) -> tuple[np.nda
 def _paying_rates(on: Curve, off: Curve, kind: Load) -> tuple[np.ndarray, np.ndarray]:
     """At equal rates and latencies the batches are equal too, so these are where the two curves cross."""
     most_on, most_off = capacity(on, kind.client_cap), capacity(off, kind.client_cap)
+    on, off = on.with_backlog(kind.gaps), off.with_backlog(kind.gaps)
     batches = np.minimum(BATCHES[:, None], np.minimum(np.minimum(on.cap, off.cap), kind.client_cap))
 
     def rate_at(batch: np.ndarray) -> np.ndarray:
