@@ -48,7 +48,8 @@ def test_pauses_grow_toward_capacity_and_are_not_added_to_an_opening_burst():
     calm, busy, closed = (
         parts_of("latency", state_of([1.0], *load))["pauses"].mean for load in ([0.0], [0.8], [0.8, 0.1])
     )
-    assert busy == pytest.approx(25 * calm) and calm > 0 and closed == 0
+    # Seven of the eight in the batch are others.
+    assert busy == pytest.approx(calm / (1 - 0.8 * 7 / 8) ** 2) and calm > 0 and closed == 0
 
 
 @pytest.mark.parametrize(("runs", "least", "most"), [(1, 1, 1.5), (6, 10, 20)])

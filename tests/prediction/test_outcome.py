@@ -59,7 +59,11 @@ def test_open_loops_follow_littles_law(exact, k, arrivals, own_share):
     c1, c2 = line(exact, k)
     rates = np.array([0.1, 0.5, 0.85]) / c2
     latency = median(exact, k=k, arrivals=arrivals, rps=rates)
-    assert latency == pytest.approx((c1 + own_share * c2) / (1 - rates * c2), rel=1e-6)
+    prefill = 512 * COSTS["c2_prompt"]
+    found_waiting = own_share * rates * prefill**2 / (2 * (1 - rates * prefill))  # Pollaczek and Khinchine
+    beyond_the_line = latency * (1 - rates * c2) - (c1 + own_share * c2)
+    # The prompt's attention adds a little to its prefill.
+    assert beyond_the_line == pytest.approx(found_waiting, rel=0.1, abs=1e-6)
     assert median(exact, k=k, arrivals=arrivals, rps=rates, metric="batch") == pytest.approx(rates * latency)
 
 
