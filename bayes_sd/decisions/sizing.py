@@ -88,7 +88,7 @@ def replicas_to_try(
     for level in lower_confidences(confidence):
         needs = {index: needed(safe_rate(draws, level)) for index, draws in limits.items()}
         if math.isfinite(needs[index := min(needs, key=lambda index: needs[index] * replica_costs[index])]):
-            # The draws' limits are interpolated, so one fewer may do.
+            # The search leaves each draw's limit a little low, so one fewer may do.
             bolder[index] |= {needs[index] - 1, needs[index]}
     counts = []
     for index, (setup, rate) in enumerate(zip(setups, rates, strict=True)):
