@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
     from bayes_sd.decisions.recommend.recommendation import Grounds, Recommendation
 
-_FRONTIER_SHOWN = 6
 _SIZES = ("params_b", "experts", "experts_per_token", "kv_bytes_per_token", "drafts")
 _OF_A_DRAFTER = ("method", "drafter", "alpha", "acceptance_length", "acceptance_by_position", "workload")
 
@@ -67,7 +66,7 @@ def command(fit: str, output_format: str, emit: str | None, prometheus: str | No
 
 
 def _print(answer: Recommendation) -> None:
-    from bayes_sd.decisions.recommend.shortlist import shortlist
+    from bayes_sd.decisions.recommend.shortlist import safe_frontier, shortlist
 
     print_decision(answer)
     if answer._grounds is None or answer.doubt is None:
@@ -84,9 +83,9 @@ def _print(answer: Recommendation) -> None:
     print_prose(f"{count}{', nearly idle' if idle else ''}, best first, with median times")
     print_shared(_shared_columns(table))
     _print_candidates(rows, answer._grounds, table)
-    if answer.best is not None and len(frontier := answer.frontier.query("meets_slo")) > 1:
+    if len(frontier := safe_frontier(table)) > 1:
         click.echo("\nThe fastest at each cost\n")
-        _print_candidates(frontier.head(_FRONTIER_SHOWN), answer._grounds, table)
+        _print_candidates(frontier, answer._grounds, table)
 
 
 def _shared_columns(table: pd.DataFrame) -> dict[str, Any]:

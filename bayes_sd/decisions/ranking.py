@@ -1,7 +1,7 @@
 """Candidates scored draw by draw, and put in order."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import batched, groupby
 
@@ -35,20 +35,35 @@ class Goal:
     prob: float  # of the bands
 
 
-def rank(judge: Judge, setups: Sequence[Setup], choices: pd.DataFrame, goal: Goal) -> pd.DataFrame:
-    """`choices` (setup, replicas, cost) with scores: those that meet the SLO by cost, then the misses."""
+def rank(
+    judge: Judge,
+    setups: Sequence[Setup],
+    choices: pd.DataFrame,
+    goal: Goal,
+    quoted: Callable[[pd.DataFrame], Iterable[int]] = lambda table: (),
+) -> pd.DataFrame:
+    """`choices` (setup, replicas, cost) with scores: those that meet the SLO by cost, then the misses.
+
+    The first and the `quoted` rows get all the draws, since the best of many rough chances is too high.
+    """
     if len(choices) <= EXACT_CANDIDATES or judge.draws == LEAST_DRAWS:
-        return _finished(*_score(judge, setups, choices, goal), goal)
-    rough = _in_order(_score(judge.rougher(), setups, choices, goal, rough=True)[0], goal)
-    waiting = _contenders(rough, goal)
+        return _finished(*_score(judge, choices, _draws(judge, setups, choices, goal.metric), goal), goal)
+    rougher = judge.rougher()
+    draws = _draws(rougher, setups, choices, goal.metric, rough=True)
+    rough = _in_order(_score(rougher, choices, draws, goal)[0], goal)
+    waiting, batches = _contenders(rough, goal), []
     chosen: list[int] = []
-    while True:
-        chosen += waiting
-        exact, times = _score(judge, setups, choices.loc[chosen].sort_index(), goal)
+    while waiting:
+        chosen += sorted(waiting)
+        batches.append(_draws(judge, setups, choices.loc[sorted(waiting)], goal.metric))
+        draws = {name: np.concatenate([batch[name] for batch in batches]) for name in draws}
+        exact, times = _score(judge, choices.loc[chosen], draws, goal)
         table = _finished(pd.concat([exact, rough.drop(index=chosen).assign(p_best=0.0)]), times, goal)
         if table.index[0] in chosen:
-            return table
-        waiting = [row for row in table.index if row not in chosen][: len(chosen)]
+            waiting = list(set(quoted(table)) - set(chosen))
+        else:
+            waiting = [row for row in table.index if row not in chosen][: len(chosen)]
+    return table
 
 
 def _contenders(rough: pd.DataFrame, goal: Goal) -> list[int]:
@@ -63,10 +78,9 @@ def _contenders(rough: pd.DataFrame, goal: Goal) -> list[int]:
 
 
 def _score(
-    judge: Judge, setups: Sequence[Setup], choices: pd.DataFrame, goal: Goal, *, rough: bool = False
+    judge: Judge, choices: pd.DataFrame, draws: dict[str, np.ndarray], goal: Goal
 ) -> tuple[pd.DataFrame, dict[int, np.ndarray]]:
-    """Also each choice's draws of the goal's metric. Choices of one setup must stand together."""
-    draws = _draws(judge, setups, choices, goal.metric, rough=rough)
+    """Also each choice's draws of the goal's metric."""
     times, costs = draws["times"], choices.cost.to_numpy()
     p_slo = (draws["strain"] <= 1).mean(axis=1)
     columns = {
@@ -87,9 +101,12 @@ def _score(
 
 
 def _draws(
-    judge: Judge, setups: Sequence[Setup], choices: pd.DataFrame, metric: str, *, rough: bool
+    judge: Judge, setups: Sequence[Setup], choices: pd.DataFrame, metric: str, *, rough: bool = False
 ) -> dict[str, np.ndarray]:
-    """Each is choices × draws. A rough pass saves time by believing what is promised."""
+    """Each is choices × draws. Choices of one setup must stand together.
+
+    A rough pass saves time by believing what is promised.
+    """
     found: dict[str, list[np.ndarray]] = defaultdict(list)
     for together, counts in _pieces(setups, choices, rough=rough):
         promised = judge.promised_together(together, counts)

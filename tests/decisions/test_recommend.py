@@ -11,6 +11,7 @@ from click.testing import CliRunner
 from bayes_sd import BayesSDWarning, InputError
 from bayes_sd.cli import main
 from bayes_sd.decisions import ranking, sentences
+from bayes_sd.decisions.recommend.shortlist import safe_frontier, shortlist
 from bayes_sd.decisions.risk import risk_measure
 from bayes_sd.decisions.slo import parse_slos
 from tests.known import FAILED, Server, Speculator, known_fit
@@ -197,6 +198,20 @@ def test_the_rough_pass_chooses_as_the_exact_one_does(doubtful, monkeypatch):
     assert quick.candidates.p_slo_error.max() > whole.candidates.p_slo_error.max()
     assert quick.best[["k", "replicas", "p_slo"]].equals(whole.best[["k", "replicas", "p_slo"]])
     assert quick.best.p_best == pytest.approx(whole.best.p_best, abs=0.02)
+
+
+def test_every_chance_that_a_large_answer_prints_has_all_the_draws(doubtful, monkeypatch):
+    question = {"rps": 300, "slo": "latency<1.6s", "replicas": "1..30", "hardware": ["H100", "A100-80GB"]}
+    quick = doubtful.recommend(**question, draws=500).candidates
+    monkeypatch.setattr(ranking, "EXACT_CANDIDATES", 10**6)
+    whole = doubtful.recommend(**question, draws=500).candidates
+    printed = pd.concat([shortlist(quick, 0.95), safe_frontier(quick)])
+    both = printed.merge(whole, on=["hardware", "gpus", "k", "replicas"])
+    assert (
+        len(both) == len(printed) > 5
+        and both.p_slo_x.equals(both.p_slo_y)
+        and both.risk_s_x.equals(both.risk_s_y)
+    )
 
 
 def test_a_failed_fit_and_extrapolation_warn():

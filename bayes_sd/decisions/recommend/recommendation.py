@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -134,7 +134,7 @@ def recommend(
         decision, cause = sentences.nothing_starts(found.refusals)
         return Recommendation(decision, nothing, messages, limited_by=cause)
     judge = question.judge
-    ranked = rank(judge, found.setups, question.choices(replicas), goal)
+    ranked = rank(judge, found.setups, question.choices(replicas), goal, partial(_quoted, question))
     safe_rps, idle = _safe_rps(question, ranked), None
     if ranked.meets_slo.iloc[0] and not judge.demand.closed:
         # The load that was asked about is known to be safe, wherever the search for the limit stopped.
@@ -183,6 +183,13 @@ def recommend(
         ],
         limited_by=limited_by,
     )
+
+
+def _quoted(question: Question, ranked: pd.DataFrame) -> list[int]:
+    """The rows whose figures the printed answer gives."""
+    cases = question.candidates.cases[["k", "hardware"]].iloc[ranked.setup].set_axis(ranked.index)
+    table = ranked.join(cases).rename(columns={"risk": "risk_s"})
+    return [*shortlist.shortlist(table, question.confidence).index, *shortlist.safe_frontier(table).index]
 
 
 def _safe_rps(question: Question, ranked: pd.DataFrame) -> float:

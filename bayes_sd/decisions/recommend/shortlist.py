@@ -7,7 +7,7 @@ import pandas as pd
 from bayes_sd.decisions.sizing import lower_confidences
 from bayes_sd.decisions.slo import SLO
 
-_LEADERS = 5
+_LEADERS, _FRONTIER = 5, 6
 
 
 def _setups(table: pd.DataFrame) -> pd.Series:
@@ -42,6 +42,11 @@ def shortlist(table: pd.DataFrame, confidence: float) -> pd.DataFrame:
         *cheaper(table, confidence).index,
     }
     return table.loc[sorted(rows)]
+
+
+def safe_frontier(table: pd.DataFrame) -> pd.DataFrame:
+    """The first few of those that meet the SLOs and are the fastest at their cost."""
+    return table[table.on_frontier & table.meets_slo].sort_values("cost").head(_FRONTIER)
 
 
 def limiting(row: pd.Series, slos: Sequence[SLO], confidence: float) -> str:
