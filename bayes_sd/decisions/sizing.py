@@ -84,7 +84,7 @@ def replicas_to_try(
     fewest: dict[str, float] = defaultdict(lambda: math.inf)
     for setup, rate in zip(setups, rates, strict=True):
         fewest[setup.deployment.label] = min(fewest[setup.deployment.label], needed(rate))
-    bolder = defaultdict(set)
+    bolder: dict[int, set[float]] = defaultdict(set)
     for level in lower_confidences(confidence):
         needs = {index: needed(safe_rate(draws, level)) for index, draws in limits.items()}
         if math.isfinite(needs[index := min(needs, key=lambda index: needs[index] * replica_costs[index])]):
