@@ -5,6 +5,7 @@
 The fit sees `qwen3-eagle` at k ∈ {1, 4, 10} × α ∈ {0.6, 0.9}. The other sweeps are the truth, without each
 one's saturated run and top rate. Every sweep ran at its own rates, so its latency at a question's rate is
 interpolated between two of them. A k whose sweep does not reach the rate counts as overloaded there.
+Beside that score, such promises are also judged by interpolating toward the sweep's top rate.
 """
 
 import argparse
@@ -98,9 +99,11 @@ def recommended(fit: bayes_sd.Fit, question: Question, slo: float | None) -> pd.
     return candidates[candidates.k > 0]
 
 
-def promises(fit: bayes_sd.Fit, train: pd.DataFrame, truth: pd.DataFrame) -> pd.DataFrame:
-    asked, rows = list(questions(truth, common=4, higher=2)), []
+def promises(fit: bayes_sd.Fit, train: pd.DataFrame, unseen: pd.DataFrame) -> pd.DataFrame:
+    asked, rows = list(questions(below_saturation(unseen), common=4, higher=2)), []
+    whole = unseen[unseen.arrivals != "closed"].groupby(["model", "alpha"])
     for question, estimate in zip(asked, point_estimates(train, asked), strict=True):
+        to_top = at_rate(whole.get_group((question.model, question.alpha)), question.rps, "latency_p95_s")
         for slack in SLACKS:
             slo = question.p95.min() * (1 + slack)
             ours = recommended(fit, question, slo).query("meets_slo").k
@@ -108,8 +111,11 @@ def promises(fit: bayes_sd.Fit, train: pd.DataFrame, truth: pd.DataFrame) -> pd.
             for method, ks in zip(METHODS, (list(ours), list(theirs)), strict=True):
                 held = bool(ks) and question.p95[ks[0]] <= slo
                 unmeasured = bool(ks) and np.isinf(question.p95[ks[0]])
-                rows.append((method, question.loads, slack, bool(ks), held, unmeasured))
-    return pd.DataFrame(rows, columns=["method", "loads", "slack", "promised", "held", "unmeasured"])
+                at_top = unmeasured and to_top[ks[0]] <= slo
+                rows.append((method, question.loads, slack, bool(ks), held, unmeasured, at_top))
+    return pd.DataFrame(
+        rows, columns=["method", "loads", "slack", "promised", "held", "unmeasured", "held_toward_top"]
+    )
 
 
 def regrets(fit: bayes_sd.Fit, train: pd.DataFrame, truth: pd.DataFrame) -> pd.DataFrame:
@@ -142,7 +148,8 @@ def print_promises(found: pd.DataFrame) -> None:
     print(f"\nHeld: {ours.held.sum() / ours.promised.sum():.1%}.", end=" ")
     print(f"Refused with 50% slack: {refused or 0}.")
     broken = ours[ours.promised & ~ours.held]
-    print(f"Broken: {len(broken)}, of which {broken.unmeasured.sum()} lay beyond their pick's sweep.\n")
+    print(f"Broken: {len(broken)}, of which {broken.unmeasured.sum()} lay beyond their pick's sweep.")
+    print(f"Toward its top rate, {broken.held_toward_top.sum()} of those hold.\n")
 
 
 def print_regrets(found: pd.DataFrame) -> None:
@@ -173,7 +180,7 @@ def main() -> None:
     fit = bayes_sd.load(options.fit) if options.fit else bayes_sd.fit(train, prior="weak", progress=False)
     print(f"{fit.verdict}\n")
     with np.errstate(divide="ignore"):
-        print_promises(promises(fit, train, below_saturation(runs[~(seen_k & seen_alpha)])))
+        print_promises(promises(fit, train, runs[~(seen_k & seen_alpha)]))
         print_regrets(regrets(fit, train, below_saturation(runs[~seen_k & ~seen_alpha])))
 
 
