@@ -5,8 +5,6 @@ Plain arithmetic only, so that the same functions serve floats, NumPy arrays and
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
 Array = Any
 
 
@@ -69,14 +67,18 @@ def latency(
     return parts.c1 + (1 + load - lone_bend) * parts.c2_prefill + load * token_bend * parts.c2_rounds
 
 
-def expert_coverage(share_per_token: Array, tokens: Array) -> Array:
-    """The share of the experts that `tokens` touch, each using `share_per_token` of them."""
-    return 1 - (1 - share_per_token) ** tokens
+def expert_coverage(share_per_token: Array, tokens: Array, variety: Array = 1.0) -> Array:
+    """The share of the experts that `tokens` touch, each using `share_per_token` of them.
+
+    Every token after the first counts as `variety` tokens that choose at random.
+    """
+    return 1 - (1 - share_per_token) ** (1 + variety * (tokens - 1))
 
 
-def coverage_growth(share_per_token: Array, tokens: Array) -> Array:
+def coverage_growth(xp: Any, share_per_token: Array, tokens: Array, variety: Array = 1.0) -> Array:
     """The slope of `expert_coverage` in the logarithm of the tokens."""
-    return -((1 - share_per_token) ** tokens) * tokens * np.log1p(-share_per_token)
+    untouched = 1 - expert_coverage(share_per_token, tokens, variety)
+    return -untouched * variety * tokens * xp.log1p(-share_per_token)
 
 
 def open_loop_latency(c1: Array, c2: Array, rate: Array, variability: Array = 1.0) -> Array:

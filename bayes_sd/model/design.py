@@ -63,6 +63,7 @@ def build_design(
         "run_deployment": deployment,
         "run_drafter": _places([setup.drafter and setup.drafter.label for setup in kept], [*drafters, None]),
         "run_sweep": _places(labels, sweeps),
+        "routes_text": np.array(list(map(hierarchy.routes_text, kept)), dtype=float),
         **acceptance.rounds(rows),
     }
     by_run |= _requests(runs.iloc[rows], kept, screened.iloc[rows], by_run)
@@ -91,6 +92,7 @@ def build_design(
         "slope_change": _cells(targets, [partial(hierarchy.slope_change, *step) for step in steps]),
         "knot_offset": _cells(targets, [partial(hierarchy.knot_offset, *knot) for knot in knots]),
         "log_delay": _cells(targets, delays),
+        "log_variety": _cells(targets, [hierarchy.variety]),
         "acceptance_logit": _cells(
             workloads, [partial(hierarchy.acceptance, at) for at in coords["position"]]
         ),
@@ -176,8 +178,10 @@ def _requests(
         "batch": batch,
         "tokens": tokens,
         "in_flight": in_flight,
+        "expert_share": experts,
+        # At a variety of 1, for users' own terms.
         "coverage": law.expert_coverage(experts, tokens),
-        "coverage_growth": law.coverage_growth(experts, tokens),
+        "coverage_growth": law.coverage_growth(np, experts, tokens),
         "starts_together": (runs.arrivals == "closed").to_numpy(float),
         "saturated": (screened.status == SATURATED).to_numpy(float),
         "feedback": screened.feedback.to_numpy(),

@@ -62,6 +62,8 @@ def model_of(design: Design) -> pm.Model:
         pm.Normal("slope_change", **pooled("slope_change"))
         pm.Normal("knot_offset", **pooled("knot_offset"))
         pm.StudentT("log_delay", QUANTITY_TAILS, **pooled("log_delay"))
+        # How much more widely real text spreads over a mixture's experts than random prompts do.
+        pm.Normal("log_variety", **pooled("log_variety"))
 
         # Noise between runs, and the errors that all runs of one server start share.
         pm.StudentT("log_noise", QUANTITY_TAILS, **pooled("log_noise"))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from bayes_sd.model.cost_terms import COST_TERMS, TARGET_COSTS
 from bayes_sd.model.groups import AS_ANY_OTHER, is_tuned, memberships, software_of
 from bayes_sd.model.priors import Priors
-from bayes_sd.model.published import Published
+from bayes_sd.model.published import Published, is_random
 from bayes_sd.model.setups import Deployment, Drafter, Setup
 
 # Student-t degrees of freedom. Heavy tails let one odd deployment, sweep or run be what it is.
@@ -159,6 +159,20 @@ class Hierarchy:
     def saturation(self, target: Deployment) -> Quantity:
         """The logarithm of how much slower a full server is than the law says."""
         return _linear("saturation", target.label, [], self._prior("bend.saturation"))
+
+    def variety(self, target: Deployment) -> Quantity:
+        """The logarithm of `expert_coverage`'s for real text. A benchmark's random prompts have 1."""
+        if not self._has_variety(target):
+            return _constant("variety", target.label, 0.0)
+        effects, variation = [self._prior("text.variety")], self._prior("text.variation")
+        return _linear("variety", target.label, effects, variation, None)
+
+    def routes_text(self, setup: Setup) -> bool:
+        """Whether `variety` applies. A workload with no label is taken for a benchmark's."""
+        return self._has_variety(setup.deployment) and bool(setup.workload) and not is_random(setup.workload)
+
+    def _has_variety(self, target: Deployment) -> bool:
+        return bool(target.expert_share) and "text.variety" in self.priors.entries
 
     def noise(self, name: str, target: Deployment) -> Quantity:
         """The logarithm of the scale of `run` or `ttft` noise, or of a `SWEEP_ERRORS` one over the run's."""

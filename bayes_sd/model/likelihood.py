@@ -60,7 +60,9 @@ def at_runs(xp: Any, variables: Named, data: Named) -> AtRuns:
     rounds = data["stated_rounds"] + data["infers_rounds"] * expected_rounds(data["decoded"], *moments)
     (by_batch, by_tokens), lone_bend = _bends(xp, variables, data)
 
-    parts = law.terms(costs, work, rounds, data["coverage"], by_tokens.offset)
+    variety = xp.exp(variables["log_variety"][deployment] * data["routes_text"])
+    coverage = law.expert_coverage(data["expert_share"], data["tokens"], variety)
+    parts = law.terms(costs, work, rounds, coverage, by_tokens.offset)
     c2_error = xp.exp(variables["sweep_error"][:, 1])[data["run_sweep"]]
     load = batch * c2_error
     smooth = law.latency(parts, load, by_batch.bend, by_tokens.bend, c2_error * lone_bend)
@@ -83,7 +85,8 @@ def at_runs(xp: Any, variables: Named, data: Named) -> AtRuns:
     )
 
     # An open loop's batch contains the latency, so the change of variable from noise to latency counts.
-    c1_growth = rounds * (costs.c1_expert * data["coverage_growth"] + costs.c1_verify * by_tokens.rise)
+    growth = law.coverage_growth(xp, data["expert_share"], data["tokens"], variety)
+    c1_growth = rounds * (costs.c1_expert * growth + costs.c1_verify * by_tokens.rise)
     c2_growth = by_batch.slope * (parts.c2_prefill + by_tokens.bend * parts.c2_rounds)
     c2_growth += by_batch.bend * (by_tokens.slope - by_tokens.bend) * parts.c2_rounds
     elasticity = (c1_growth + load * c2_growth + found) / (smooth + found)

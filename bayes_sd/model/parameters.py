@@ -45,6 +45,7 @@ GRIDS = {
     "slope_change": Grid("quantities", ("deployment", "step"), "bend_"),
     "knot_offset": Grid("quantities", ("deployment", "knot"), "ripple_"),
     "log_delay": Grid("quantities", ("deployment", "delay"), ""),
+    "log_variety": Grid("quantities", ("deployment",), "variety"),
     "acceptance_logit": Grid("quantities", ("workload", "position"), "acceptance_"),
     "hit_logit": Grid("quantities", ("workload",), "hit"),
     "log_acceptance_noise": Grid("quantities", ("workload",), "noise_acceptance"),

@@ -20,7 +20,7 @@ _FIXED = (
     *("variation.loose_costs", "noise.setup", "bend.shared", "bend.drift"),
 )
 _OF_FORM = re.compile(
-    r"(looseness|tuned)\.|extrapolation\.experts|falloff\.narrow"
+    r"(looseness|tuned|text)\.|extrapolation\.experts|falloff\.narrow"
     r"|variation\.(family|era|source|model_|\w*(tuned|other|sparse))"
     r"|cost\.\w+\.(states|routed|link|experts|step|routing|wide|unsplit)"
 )

@@ -20,7 +20,6 @@ _KINDS = {
     "math": r"maths?|gsm|aime",
     "qa": r"qa|gpqa|financeqa",
 }
-# Nothing was published for prompts that are no language.
 _NO_TEXT = r"random|synthetic"
 _LARGEST_LOGIT, _BISECTIONS = 40.0, 40
 
@@ -50,8 +49,13 @@ def kind_of(workload: str) -> str:
     return kinds[0] if len(kinds) == 1 else ""
 
 
+def is_random(workload: str) -> bool:
+    """Whether the label says that its prompts are no language."""
+    return _mentions(workload, _NO_TEXT)
+
+
 def published_curve(entry: DrafterEntry, workload: str, rules: Rules) -> Published | None:
-    if not entry.acceptance or _mentions(workload, _NO_TEXT):
+    if not entry.acceptance or is_random(workload):  # nothing was published for such prompts
         return None
     kind = kind_of(workload)
     centre, sd = _centre_and_sd({name: logit(alpha) for name, alpha in entry.acceptance.items()}, kind, rules)

@@ -198,8 +198,10 @@ class Curves:
     def terms(self, setup: Setup, costs: law.Costs, rounds: np.ndarray) -> law.Terms:
         """`c1` is BATCHES × draws: it has offsets, and grows with the coverage of any experts."""
         target, tokens = setup.deployment, setup.k + 1
+        is_text = self._hierarchy.routes_text(setup)
+        variety = np.exp(self.draws.quantity(self._hierarchy.variety(target))) if is_text else 1.0
         coverage = (
-            law.expert_coverage(target.expert_share, BATCHES[:, None] * tokens)
+            law.expert_coverage(target.expert_share, BATCHES[:, None] * tokens, variety)
             if target.expert_share
             else 0.0
         )

@@ -29,7 +29,7 @@ RUNS = [
     run(DENSE, EAGLE | {"k": 2}, "closed", 6, 0.75, acceptance_length=2.3),
     run(DENSE, EAGLE | {"k": 5}, "constant", 7, 0.9),
     run(DENSE, {"method": "ngram", "k": 2}, "closed", 3, 0.9, acceptance_length=2.4, drafts=700, requests=20),
-    run(EXPERTS, OFF, "poisson", 5, 1.1, ttft_s=0.05),
+    run(EXPERTS, OFF, "poisson", 5, 1.1, ttft_s=0.05, workload="chat"),
     run(EXPERTS, EAGLE, "constant", 5, 0.9, alpha=0.6),
     run(DENSE | {"hardware": "some CPU"}, OFF, "closed", 2, 40.0),
 ]

@@ -76,6 +76,20 @@ def test_speedup_crosses_one_at_the_break_even_rate(exact):
     assert before > at == pytest.approx(1) and after < 1
 
 
+@pytest.mark.parametrize(("workload", "variety"), [("", 1), ("Random", 1), ("synthetic-2k", 1), ("chat", 2)])
+def test_real_text_touches_more_experts_but_not_when_alone(workload, variety):
+    server = Server(model="openai/gpt-oss-120b", hardware="H200", columns={"workload": workload})
+    posterior = known_posterior(server)
+    names, values = posterior.blocks["quantities"]
+    name = f"variety[{next(iter(posterior.reach['deployments']))}]"
+    twice = Block([*names, name], np.dstack([values, np.full(values.shape[:2], np.log(2))]))
+    fit = Fit(replace(posterior, blocks=posterior.blocks | {"quantities": twice}))
+    dense = known_fit(replace(server, costs={"c1_expert": 0.0}))
+    experts = median(fit, k=0, concurrency=[1, 8]) - median(dense, k=0, concurrency=[1, 8])
+    touched = 1 - (1 - 4 / 128) ** np.array([1, 1 + 7 * variety])
+    assert experts == pytest.approx(255 * COSTS["c1_expert"] * touched, rel=1e-3)
+
+
 def test_a_mixture_of_experts_solves_its_fixed_point():
     fit, rate, k = known_fit(Server(model="openai/gpt-oss-120b", hardware="H200", batch_cap=2048)), 4.0, 2
     dense = known_fit(Server(model="openai/gpt-oss-120b", hardware="H200", costs={"c1_expert": 0.0}))
