@@ -163,7 +163,7 @@ class Hierarchy:
     def variety(self, target: Deployment) -> Quantity:
         """The logarithm of `expert_coverage`'s for real text. A benchmark's random prompts have 1."""
         if not self._has_variety(target):
-            return _constant("variety", target.label, 0.0)
+            return _constant("variety", target.label, 0.0)._replace(tails=None)  # as the rest of its grid
         effects, variation = [self._prior("text.variety")], self._prior("text.variation")
         return _linear("variety", target.label, effects, variation, None)
 
