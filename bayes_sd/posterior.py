@@ -1,6 +1,6 @@
 """What a fit consists of. It is plain data: nothing here samples, predicts or changes."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -70,9 +70,11 @@ class Verdict:
 
     def __str__(self) -> str:
         if self.problems:
+            # Longer chains do not bring parts together.
+            remedy = "fewer deployments" if replace(self, drift=None).passed else "more --draws"
             return (
                 f"The fit failed its checks, so its probabilities may be wrong: {'; '.join(self.problems)}. "
-                "Look for runs that contradict each other, or fit again with more --draws."
+                f"Look for runs that contradict each other, or fit again with {remedy}."
             )
         parts = "" if self.drift is None else f"; its parts agree within {self.drift:.2f} standard deviations"
         return (

@@ -97,8 +97,12 @@ def test_a_part_that_finds_other_effects_moves_the_rest():
     assert sites.drift(0, found) < 1e-6 < 0.002 < sites.drift(1, second)
 
 
-def test_parts_that_all_know_more_than_the_pilot_saw_do_not_overshoot():
-    """Each has one more normal observation of an effect, so the right mean has a closed form."""
+@pytest.mark.parametrize("pulling", [4, 3])
+def test_parts_that_all_know_more_than_the_pilot_saw_do_not_overshoot(pulling):
+    """Each has one more normal observation of an effect, so the right mean has a closed form.
+
+    That of a part which is not pulling lies at the present mean.
+    """
     pilot = Pilot(problem_of(fleet()).design)
     sites = Sites(pilot, [[block] for block in pilot.blocks])
     place = pilot.rows.design.coords["effect"].index("source_overhead[].overhead")
@@ -109,9 +113,9 @@ def test_parts_that_all_know_more_than_the_pilot_saw_do_not_overshoot():
         gain = across[places] / (2 * variance)
         found[part] = pilot.mean[places] + gain * miss
         covariances[part] = pilot.covariance[np.ix_(places, places)] - np.outer(gain, across[places])
-    sites.correct(found, covariances)
-    # The parts' own means add up to 2. Four observations and the pilot give 4/5.
-    assert (sites.mean - pilot.mean)[place] / miss == pytest.approx(0.8)
+    sites.correct({part: found[part] for part in range(pulling)}, covariances)
+    # The parts' own means add up to half of `pulling`. Four observations and the pilot give a fifth.
+    assert (sites.mean - pilot.mean)[place] / miss == pytest.approx(pulling / 5)
 
 
 def test_only_a_large_table_is_split_unasked():
@@ -136,6 +140,8 @@ def test_parts_that_disagree_fail_the_verdict():
     sound = Verdict(1.0, 900, 900, 0, 0.9, drift=0.2)
     assert sound.passed and "parts agree within 0.20" in str(sound)
     assert "parts disagree" in str(replace(sound, drift=0.8))
+    assert "fewer deployments" in str(replace(sound, drift=0.8))
+    assert "more --draws" in str(replace(sound, drift=0.8, rhat=1.02))
 
 
 @pytest.mark.parametrize("parts", [0, 1.5, "many"])

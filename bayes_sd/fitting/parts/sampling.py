@@ -56,6 +56,7 @@ def sample_in_parts(
     designs: dict[int, Design] = {}
     drawn: dict[int, _Drawn] = {}
     found: dict[int, np.ndarray] = {}
+    covariances: dict[int, np.ndarray] = {}
     wanted = list(range(len(parts)))
     for number in range(_MOST_PASSES):
         again = " again, as the others moved what they share" * bool(number)
@@ -68,7 +69,6 @@ def sample_in_parts(
             designs[part] = build_design(runs, setups, screened, Hierarchy(priors), cavity)
         tasks = [partial(_sample, designs[part], int(rng.integers(2**32)), draws, rounds) for part in wanted]
         drawn |= zip(wanted, _run(tasks, designs[0], executor, cores), strict=True)
-        covariances = {}
         for part in wanted:
             touched, own = sites.touched[part], designs[part].coords["population"]
             columns = pd.Index(own).get_indexer(names[touched])

@@ -38,7 +38,10 @@ class Sites:
         return self.mean[places] - covariance @ pull, covariance
 
     def correct(self, found: dict[int, np.ndarray], covariances: dict[int, np.ndarray]) -> None:
-        """By the moments that some parts found for their effects, each from its present cavity."""
+        """By the means that some parts found for their effects, each from its present cavity.
+
+        `covariances` has every part's latest: one that was not sampled again still resists the move.
+        """
         pull, corrections = np.zeros_like(self.mean), {}
         for part, mean in found.items():
             corrections[part] = self._precision(part) @ (mean - self.mean[self.touched[part]])
@@ -61,8 +64,9 @@ class Sites:
             own = move[self.touched[part]]
             along = self._precision(part) @ own
             narrower = own @ along / (along @ covariance @ along)
-            slope += narrower * (own @ corrections[part])
-            information += own @ corrections[part] + (narrower - 1) * (own @ along)
+            pull = own @ corrections[part] if part in corrections else 0.0
+            slope += narrower * pull
+            information += pull + (narrower - 1) * (own @ along)
         free = self._pilot.free
         longest = np.abs(move[free] / np.sqrt(self._pilot.covariance.diagonal()[free])).max()
         return float(1 / max(1.0, information / slope, longest / _LONGEST_STEP))
