@@ -18,7 +18,7 @@ from bayes_sd.model.hierarchy import Hierarchy
 from bayes_sd.model.screening import SET_ASIDE, screen
 from bayes_sd.model.setups import Setup, setups_of
 from bayes_sd.model.slips import slip_findings
-from bayes_sd.model.speeds import slowish_deployments, speed_findings, with_allowances
+from bayes_sd.model.speeds import slowish_deployments, speed_findings, with_allowances, with_least_noise
 from bayes_sd.posterior import Posterior
 from bayes_sd.runs.cells import as_text
 from bayes_sd.runs.columns import COLUMNS, known_column, snake_case
@@ -85,7 +85,7 @@ def pose(
     findings = speed_findings(runs, setups, screened, design) + slip_findings(runs, setups, screened)
     slowish = slowish_deployments(setups, screened, design) if start.inherited.names else {}
     if (priors := with_allowances(start.priors, findings, setups, slowish)) != start.priors:
-        start = start._replace(priors=priors)
+        start, screened = start._replace(priors=priors), with_least_noise(screened, findings, priors)
         design = build_design(runs, setups, screened, Hierarchy(priors), start.inherited)
     return Problem(runs, catalogue, columns, start, setups, screened, design, notes, findings)
 

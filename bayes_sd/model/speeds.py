@@ -90,6 +90,15 @@ def with_allowances(
     return Priors(priors.entries | entries)
 
 
+def with_least_noise(screened: pd.DataFrame, findings: list[Finding], priors: Priors) -> pd.DataFrame:
+    """A start's error is a multiple of its runs' noise, so very steady runs would shrink the room for it."""
+    rows = [
+        row for one in findings if one.cause == TWO_SPEEDS and one.starts for row in one.rows + one.others
+    ]
+    least = priors.median("noise.run") * np.isin(np.arange(len(screened)), rows)
+    return screened.assign(doubt=np.maximum(screened.doubt, least))
+
+
 def _room(sd: float, why: str, mean: float = 0.0) -> dict[str, float | str]:
     return {"mean": round(mean, 2), "sd": round(sd, 2), "unit": "log factor", "why": why}
 
