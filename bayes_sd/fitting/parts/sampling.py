@@ -25,7 +25,10 @@ from bayes_sd.model.parameters import GRIDS, SAMPLED
 from bayes_sd.model.priors import Priors
 from bayes_sd.posterior import MOST_DRIFT, Verdict
 
-_MOST_PASSES = 3
+_MOST_PASSES = 5
+# The pilot is a little off for each deployment, and all the same way. With more sets of them than this the
+# first pass always moves what they share, so it is a short one whose draws are not kept.
+_MANY_SETS = 30
 
 
 class _Drawn(NamedTuple):
@@ -60,14 +63,16 @@ def sample_in_parts(
     wanted = list(range(len(parts)))
     for number in range(_MOST_PASSES):
         again = " again, as the others moved what they share" * bool(number)
-        say(f"Sampling {len(wanted)} of {len(parts)} parts{again}")
+        is_trial = number == 0 and sum(map(len, parts)) > _MANY_SETS
+        say(f"Sampling {len(wanted)} of {len(parts)} parts{again}{' briefly' * is_trial}")
         for part in wanted:
             rows = np.flatnonzero(np.isin(of_run, parts[part]))
             cavity = Inheritance(names[sites.touched[part]].tolist(), *sites.cavity(part))
             runs, screened = (table.iloc[rows] for table in (problem.runs, problem.screened))
             setups = [problem.setups[row] for row in rows]
             designs[part] = build_design(runs, setups, screened, Hierarchy(priors), cavity)
-        tasks = [partial(_sample, designs[part], int(rng.integers(2**32)), draws, rounds) for part in wanted]
+        effort = (draws // 2, rounds[:1]) if is_trial else (draws, rounds)
+        tasks = [partial(_sample, designs[part], int(rng.integers(2**32)), *effort) for part in wanted]
         drawn |= zip(wanted, _run(tasks, designs[0], executor, cores), strict=True)
         for part in wanted:
             touched, own = sites.touched[part], designs[part].coords["population"]
@@ -75,7 +80,7 @@ def sample_in_parts(
             found[part], covariances[part] = _with_the_rest(pilot, sites.mean, touched, columns, drawn[part])
         sites.correct({part: found[part] for part in wanted}, covariances)
         drifts = [sites.drift(part, found[part]) for part in range(len(parts))]
-        if not (wanted := [part for part, drift in enumerate(drifts) if drift > MOST_DRIFT]):
+        if not (wanted := [part for part, drift in enumerate(drifts) if drift > MOST_DRIFT or is_trial]):
             break
     values = pilot_draws(pilot, sites.mean, rng, draws)
     for part, one in drawn.items():
