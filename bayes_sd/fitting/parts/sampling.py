@@ -13,22 +13,18 @@ from threadpoolctl import threadpool_limits
 from bayes_sd.fitting.density import Density
 from bayes_sd.fitting.effort import TARGET_ACCEPT_IN_PARTS, Round
 from bayes_sd.fitting.parts.pilot import Pilot
-from bayes_sd.fitting.parts.rows import linked_deployments
+from bayes_sd.fitting.parts.rows import Rows, linked_deployments
+from bayes_sd.fitting.parts.schedule import MOST_PASSES, Effort, Schedule
 from bayes_sd.fitting.parts.sites import Sites
 from bayes_sd.fitting.problem import Problem, pymc_model
-from bayes_sd.fitting.sampler import CHAINS, Sample, sample
+from bayes_sd.fitting.sampler import CHAINS, VERY_LARGE, Sample, sample
 from bayes_sd.fitting.workers import run_all
 from bayes_sd.model.design import Design, build_design
 from bayes_sd.model.hierarchy import Hierarchy
 from bayes_sd.model.inheritance import Inheritance
 from bayes_sd.model.parameters import GRIDS, SAMPLED
 from bayes_sd.model.priors import Priors
-from bayes_sd.posterior import MOST_DRIFT, Verdict
-
-_MOST_PASSES = 5
-# The pilot is a little off for each deployment, and all the same way. With more sets of them than this the
-# first pass always moves what they share, so it is a short one whose draws are not kept.
-_MANY_SETS = 30
+from bayes_sd.posterior import Verdict
 
 
 class _Drawn(NamedTuple):
@@ -60,19 +56,19 @@ def sample_in_parts(
     drawn: dict[int, _Drawn] = {}
     found: dict[int, np.ndarray] = {}
     covariances: dict[int, np.ndarray] = {}
-    wanted = list(range(len(parts)))
-    for number in range(_MOST_PASSES):
-        again = " again, as the others moved what they share" * bool(number)
-        is_trial = number == 0 and sum(map(len, parts)) > _MANY_SETS
-        say(f"Sampling {len(wanted)} of {len(parts)} parts{again}{' briefly' * is_trial}")
+    schedule = Schedule([len(part) for part in parts], Effort(draws, rounds))
+    for number in range(MOST_PASSES):
+        if not (wanted := schedule.wanted):
+            break
+        how = " again, until they agree and pass their checks" if number else " briefly" * schedule.is_trial
+        say(f"Sampling {len(wanted)} of {len(parts)} parts{how}")
         for part in wanted:
             rows = np.flatnonzero(np.isin(of_run, parts[part]))
             cavity = Inheritance(names[sites.touched[part]].tolist(), *sites.cavity(part))
             runs, screened = (table.iloc[rows] for table in (problem.runs, problem.screened))
             setups = [problem.setups[row] for row in rows]
             designs[part] = build_design(runs, setups, screened, Hierarchy(priors), cavity)
-        effort = (draws // 2, rounds[:1]) if is_trial else (draws, rounds)
-        tasks = [partial(_sample, designs[part], int(rng.integers(2**32)), *effort) for part in wanted]
+        tasks = [partial(_sample, designs[part], int(rng.integers(2**32)), *wanted[part]) for part in wanted]
         drawn |= zip(wanted, _run(tasks, designs[0], executor, cores), strict=True)
         for part in wanted:
             touched, own = sites.touched[part], designs[part].coords["population"]
@@ -80,8 +76,8 @@ def sample_in_parts(
             found[part], covariances[part] = _with_the_rest(pilot, sites.mean, touched, columns, drawn[part])
         sites.correct({part: found[part] for part in wanted}, covariances)
         drifts = [sites.drift(part, found[part]) for part in range(len(parts))]
-        if not (wanted := [part for part, drift in enumerate(drifts) if drift > MOST_DRIFT or is_trial]):
-            break
+        failed = [part for part, one in drawn.items() if not one.sample.verdict.passed]
+        schedule.advance(drifts, {part for part in failed if Rows(designs[part]).size <= VERY_LARGE})
     values = pilot_draws(pilot, sites.mean, rng, draws)
     for part, one in drawn.items():
         _overwrite(values, design, one.sample.values, designs[part])
