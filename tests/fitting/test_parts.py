@@ -9,7 +9,8 @@ import pytest
 from scipy import stats
 
 import bayes_sd
-from bayes_sd.fitting.effort import ROUNDS
+from bayes_sd.fitting.effort import ROUNDS, Round
+from bayes_sd.fitting.parts import schedule
 from bayes_sd.fitting.parts.partition import partition
 from bayes_sd.fitting.parts.pilot import Pilot
 from bayes_sd.fitting.parts.rows import Rows
@@ -161,6 +162,23 @@ def test_parts_on_an_executor_give_an_ordinary_fit(tmp_path):
     assert any(note.startswith("The part with Qwen3-8B") for note in posterior.notes)
     assert fit.predict(runs)["median"].tolist() == pytest.approx(runs.latency_s.tolist(), rel=0.06)
     assert fit.to_arviz()["posterior"]["log_cost"].sizes["deployment"] == len(SERVERS)
+
+
+@pytest.mark.slow
+def test_a_trial_and_longer_chains_give_the_same_draws_on_all_cores_as_on_an_executor(monkeypatch):
+    """Chains so short always fail, and here the parts that fail count as few."""
+    monkeypatch.setattr(schedule, "_MANY_SETS", 1)
+    monkeypatch.setattr(schedule, "_FEW_SLOW", 1)
+    problem, said = problem_of(fleet(dict(list(SERVERS.items())[:2]))), []
+    settings = {"parts": 2, "draws": 20, "rounds": (Round(1, 30, 4),)}
+    here = fit_posterior(problem, progress=said.append, **settings)
+    with ThreadPoolExecutor(1) as executor:
+        there = fit_posterior(problem, executor=executor, **settings)
+    passes = [message for message in said if message.startswith("Sampling")]
+    assert "briefly" in passes[0] and passes[2].startswith("Sampling 2 of 2 parts again")
+    assert here.verdict == there.verdict
+    assert here.blocks["quantities"].values.shape[:2] == (4, 20)
+    assert np.array_equal(here.blocks["quantities"].values, there.blocks["quantities"].values)
 
 
 @pytest.mark.long

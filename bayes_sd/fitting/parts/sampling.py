@@ -1,7 +1,7 @@
 """NUTS on each part of a table, with all the other runs as its prior, and the parts as one sample."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from functools import partial
 from typing import Any, NamedTuple
@@ -68,8 +68,10 @@ def sample_in_parts(
             runs, screened = (table.iloc[rows] for table in (problem.runs, problem.screened))
             setups = [problem.setups[row] for row in rows]
             designs[part] = build_design(runs, setups, screened, Hierarchy(priors), cavity)
-        tasks = [partial(_sample, designs[part], int(rng.integers(2**32)), *wanted[part]) for part in wanted]
-        drawn |= zip(wanted, _run(tasks, designs[0], executor, cores), strict=True)
+        tasks = {
+            part: partial(_sample, designs[part], int(rng.integers(2**32)), *wanted[part]) for part in wanted
+        }
+        drawn |= _run(tasks, schedule.slow, designs[0], executor, cores)
         for part in wanted:
             touched, own = sites.touched[part], designs[part].coords["population"]
             columns = pd.Index(own).get_indexer(names[touched])
@@ -116,16 +118,24 @@ def _with_the_rest(
 
 
 def _run(
-    tasks: Sequence[Callable[[], _Drawn]], any_design: Design, executor: Executor | None, cores: int | None
-) -> list[_Drawn]:
+    tasks: Mapping[int, Callable[..., _Drawn]],
+    slow: set[int],
+    any_design: Design,
+    executor: Executor | None,
+    cores: int | None,
+) -> dict[int, _Drawn]:
     if executor is not None:
-        return [future.result() for future in [executor.submit(task) for task in tasks]]
+        futures = {part: executor.submit(task) for part, task in tasks.items()}
+        return {part: future.result() for part, future in futures.items()}
     model = pymc_model(any_design)
     Density(model, model.named_vars, as_built=True)  # compiled once, for all the forked processes
-    return run_all(tasks, cores)
+    # A slow part on one core would leave the others idle, so its chains share them all.
+    in_turn = {part: task(cores) for part, task in tasks.items() if part in slow}
+    together = [part for part in tasks if part not in slow]
+    return in_turn | dict(zip(together, run_all([tasks[part] for part in together], cores), strict=True))
 
 
-def _sample(design: Design, seed: int, draws: int, rounds: Sequence[Round]) -> _Drawn:
+def _sample(design: Design, seed: int, draws: int, rounds: Sequence[Round], cores: int | None = 1) -> _Drawn:
     model = pymc_model(design)
     with threadpool_limits(1):
         found = sample(
@@ -134,7 +144,7 @@ def _sample(design: Design, seed: int, draws: int, rounds: Sequence[Round]) -> _
             design,
             np.random.default_rng(seed),
             draws=draws,
-            cores=1,
+            cores=cores,
             rounds=rounds,
             target_accepts=TARGET_ACCEPT_IN_PARTS,
         )
