@@ -61,7 +61,8 @@ _TEXTS = {
     ),
     causes.ODD_TTFT: (
         "The TTFT in {rows} is far outside the fit's band for {deployment}, at up to {ratio:.2g} times the "
-        "prediction, so it counts for little. Look for a stall, prefix-cache hits or a wrong unit."
+        "prediction, so it counts for little. Look for a stall, a batch that was just full, prefix-cache "
+        "hits or a wrong unit."
     ),
 }
 
