@@ -107,7 +107,8 @@ def simulate(server, rng):
             *((False, each) for each in SHARES),
         ]:
             amount = amount if closed else amount * throughput
-            noisy = replace(curve, latency=curve.latency * np.exp(level + run * rng.standard_t(NOISE_TAILS)))
+            slowness = np.exp(level + run * rng.standard_t(NOISE_TAILS))
+            noisy = replace(curve, latency=curve.latency * slowness, slowness=slowness)
             outcome = Outcome(predictor, noisy, Load(np.array([amount]), closed))
             latency = outcome.service[0, server]
             if outcome.overloaded[0, server]:
@@ -116,7 +117,7 @@ def simulate(server, rng):
             in_flight = batch if closed else batch - 1
             ttft = first_token(
                 np,
-                latency=curve.at(np.full(SERVERS, float(batch)))[0],
+                latency=curve.with_backlog(0.0 if closed else 1.0).at(np.full(SERVERS, float(batch)))[0],
                 c1_prefill=curve.c1_prefill,
                 c2_prefill=curve.c2_prefill,
                 rounds=curve.rounds,

@@ -53,6 +53,7 @@ class Curve:
     delays: Delays
     lengths: Lengths
     queued_cv: law.Array  # see `Requests`
+    slowness: law.Array  # the noise of a new run and server start, as a factor in `latency`
     stretch: np.ndarray  # the factor by which `latency` has a lone request's prefill longer than TTFT does
     ttft_noise: dict[bool, np.ndarray]  # a factor, by whether requests start together
 
@@ -69,7 +70,8 @@ class Curve:
         if not gaps or not self.rules.backlog:
             return self
         in_flight, bunching = in_flight_at(BATCHES, gaps)[:, None], bunching_of(gaps, self.queued_cv)
-        found = backlog(np, self.latency, in_flight, self.c2_prefill, self.rounds, bunching)
+        # The likelihood's noise is on the whole latency, so a slow run's backlog is slow too.
+        found = backlog(np, self.latency, in_flight, self.slowness * self.c2_prefill, self.rounds, bunching)
         return replace(self, latency=self.latency + found)
 
 
@@ -139,6 +141,7 @@ class Curves:
             delays=Delays(*(server[name] for name in Delays._fields)),
             lengths=requests.lengths,
             queued_cv=requests.queued_cv,
+            slowness=factor,
             stretch=factor * self._offset("batch", 1, target)[0],
             ttft_noise=ttft_noise,
         )

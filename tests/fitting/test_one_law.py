@@ -17,7 +17,7 @@ from bayes_sd.model.priors import Priors, default_priors
 from bayes_sd.model.reach import reach_of
 from bayes_sd.posterior import Block
 from bayes_sd.prediction.outcome import Load, Outcome, Predictor
-from tests.fitting.tables import DENSE, EXPERTS, RUNS, problem_of, run
+from tests.fitting.tables import DENSE, EXPERTS, OFF, RUNS, problem_of, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_sd.BayesSDWarning")
 DRAWS = 60
@@ -71,6 +71,25 @@ def test_prediction_equals_the_likelihoods_mean_on_the_fitted_runs():
         for metric, expected in (("latency", latency), ("ttft", ttft)):
             gap = np.abs(found.metric(metric)[0] / expected[row] - 1)[rises]
             assert np.quantile(gap, 0.9) < 0.01 and np.median(gap) < 3e-3, (row, metric)
+
+
+def test_a_runs_noise_scales_its_whole_latency_as_in_the_likelihood():
+    """A run that is slower by some factor, at a rate lower by that factor, has the same batch and backlog."""
+    entries = default_priors().entries
+    noise = {"noise.run": {"median": 0.2}, "noise.sweep_c2": {"median": 1e-12}}
+    posterior = replace(
+        storage.load("reference"),
+        priors=Priors(entries | {name: entries[name] | change for name, change in noise.items()}),
+        blocks=dict.fromkeys(("effects", "limits"), Block([], np.zeros((1, 1, 0)))),
+    )
+    prefill_heavy = DENSE | {"input_tokens": 4096, "output_tokens": 32, "kv_cache_tokens": 1e9}
+    setup, predictor = problem_of([run(prefill_heavy, OFF, "closed", 1, 1.0)]).setups[0], Predictor(posterior)
+    quiet, noisy = (predictor.curve(setup, new_run=new_run) for new_run in (False, True))
+    slower, rate = noisy.latency[0] / quiet.latency[0], 0.5 * 8 / quiet.at(np.full_like(quiet.cap, 8.0))[0]
+    usual = Outcome(predictor, quiet, Load(rate[None])).service[0]
+    found = Outcome(predictor, noisy, Load(rate[None] / slower)).service[0]
+    assert np.log(slower).std() > 0.1
+    assert np.quantile(np.abs(found / (slower * usual) - 1), 0.9) < 1e-6
 
 
 def test_the_table_the_law_and_the_priors_have_the_same_costs():
