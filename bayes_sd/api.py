@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from bayes_sd import storage
+from bayes_sd.cases.table import with_entries
 from bayes_sd.catalogue import Catalogue
 from bayes_sd.catalogue.lookup import Source
 from bayes_sd.errors import warn
-from bayes_sd.prediction.cases import with_entries
 from bayes_sd.prediction.caveats import caveats
 from bayes_sd.result import Fit, runs_and_catalogue
 

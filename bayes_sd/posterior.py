@@ -8,11 +8,10 @@ import numpy as np
 import pandas as pd
 
 from bayes_sd.catalogue import Catalogue
-from bayes_sd.model.findings import Finding
+from bayes_sd.model.findings import SET_ASIDE, Finding
 from bayes_sd.model.hierarchy import SHAPES, Hierarchy, Inherited, Member
+from bayes_sd.model.measured_range import MeasuredRange
 from bayes_sd.model.priors import Priors
-from bayes_sd.model.reach import Reach
-from bayes_sd.model.screening import SET_ASIDE
 from bayes_sd.model.setups import Setup, setups_of
 from bayes_sd.model.thresholds import RULES, Rules
 
@@ -81,7 +80,7 @@ class Posterior:
     runs: pd.DataFrame  # validated; empty in the reference fit
     screened: pd.DataFrame  # see `screening.screen`; a row for each run
     spread: dict[str, dict]  # see `spread_calibration.Calibration`
-    reach: Reach
+    measured_range: MeasuredRange
     priors: Priors
     prior_name: str
     inherited: Inherited

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from bayes_sd import storage
+from bayes_sd.cases.table import Cases, complete_cases
 from bayes_sd.catalogue import Catalogue, load_catalogue
 from bayes_sd.display import Displayed, View
 from bayes_sd.errors import InputError, warn
-from bayes_sd.model.screening import USED
+from bayes_sd.model.findings import USED
 from bayes_sd.posterior import Posterior, Verdict
 from bayes_sd.prediction import bands
-from bayes_sd.prediction.cases import Cases, complete_cases
 from bayes_sd.prediction.caveats import caveats
 from bayes_sd.prediction.draws import DEFAULT_COUNT
 from bayes_sd.prediction.finding_text import in_words
@@ -90,7 +90,7 @@ class Fit(Displayed):
     @property
     def deployments(self) -> pd.DataFrame:
         """Those that were measured: model, hardware, precision, gpus and engine."""
-        return pd.DataFrame(self._posterior.reach["deployments"].values())
+        return pd.DataFrame(self._posterior.measured_range["deployments"].values())
 
     @property
     def notes(self) -> list[str]:
@@ -134,7 +134,7 @@ class Fit(Displayed):
         """The cases in order, with `median`, `lower`, `upper`, `p_overload` and `extrapolates`.
 
         `cases` is a DataFrame or a file. Any case column can be a keyword, and a list makes several cases.
-        The band is for a new run; with `new_run=False` it holds only the doubt about the costs.
+        The band is for a new run; with `new_run=False` it holds only the uncertainty about the costs.
         `trace` is a log of requests, or several, that gives the lengths, prefix hits and load.
         `price` is per GPU-hour, for the metric "cost_per_million_tokens".
         """

@@ -17,9 +17,9 @@ from bayes_sd.fitting.diagnostics import judge
 from bayes_sd.fitting.effort import EFFORTS
 from bayes_sd.fitting.problem import pose
 from bayes_sd.fitting.run import fit_posterior
+from bayes_sd.model.findings import SET_ASIDE
 from bayes_sd.model.hierarchy import COLUMNS, SOURCE
-from bayes_sd.model.reach import reach_of
-from bayes_sd.model.screening import SET_ASIDE
+from bayes_sd.model.measured_range import measured_range_of
 from bayes_sd.model.setups import DEPLOYMENT_COLUMNS, DRAFTER_COLUMNS, setups_of
 from bayes_sd.posterior import Posterior
 from bayes_sd.runs import validate_cases, validate_runs
@@ -98,7 +98,7 @@ def shared_part(fit: Posterior) -> Posterior:
         screened=pd.DataFrame(),
         cases=typical_cases(runs, setups),
         spread={name: fitted | {"deployments": {}} for name, fitted in fit.spread.items()},
-        reach=reach_of(runs, setups, fit.screened[is_kept]) | blank,
+        measured_range=measured_range_of(runs, setups, fit.screened[is_kept]) | blank,
         by=(),
         findings=[],
         notes=[],

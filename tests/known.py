@@ -19,15 +19,15 @@ from bayes_sd.law.latency import DRAFT_COSTS, TARGET_COSTS
 from bayes_sd.law.rounds import geometric, rounds_for
 from bayes_sd.model.hierarchy import NOISES
 from bayes_sd.model.ideal import Ideal, work_of
+from bayes_sd.model.measured_range import measured_range_of
 from bayes_sd.model.priors import Priors, default_priors
-from bayes_sd.model.reach import reach_of
-from bayes_sd.model.screening import screen
 from bayes_sd.model.setups import setups_of
 from bayes_sd.model.spread_calibration import uncalibrated
 from bayes_sd.model.thresholds import Rules
 from bayes_sd.posterior import Posterior, Variable, Verdict
 from bayes_sd.result import Fit
 from bayes_sd.runs import validate_runs
+from bayes_sd.screening.operating_points import screen
 
 # Seconds; see `law.latency.Costs`. Speculation wins at low load with these, and loses at high load.
 COSTS = {
@@ -139,7 +139,7 @@ def known_posterior(
         runs=runs,
         screened=screened,
         spread=uncalibrated(priors),
-        reach=reach_of(runs, setups, screened) | {"fill": 1.0},
+        measured_range=measured_range_of(runs, setups, screened) | {"fill": 1.0},
         priors=priors,
         prior_name="weak",
         inherited={},

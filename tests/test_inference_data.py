@@ -16,7 +16,7 @@ TESTS = Path(__file__).parent
 
 @pytest.fixture(scope="module")
 def fit():
-    return bayes_sd.load(TESTS / "format_3" / "fit.nc")
+    return bayes_sd.load(TESTS / "format_4" / "fit.nc")
 
 
 @pytest.fixture(scope="module")

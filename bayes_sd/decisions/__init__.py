@@ -1,1 +1,1 @@
-"""Decisions from stored draws. Candidates are compared draw by draw, so that shared doubt cancels."""
+"""Decisions from stored draws. Candidates are compared draw by draw, so that shared uncertainty cancels."""

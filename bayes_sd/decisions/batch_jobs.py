@@ -20,7 +20,7 @@ _RUNNING = 0.9
 
 def is_batch_job(judge: Judge, running: float, clients: float) -> bool:
     """From the requests that run on a replica of the choice that is cheapest by the hour, and its clients."""
-    in_flight = clients * judge.posterior.reach["fill"]
+    in_flight = clients * judge.posterior.measured_range["fill"]
     return not judge.slos or running < _RUNNING * in_flight
 
 
@@ -30,7 +30,7 @@ def token_costs(
     """For each choice, or None if the hour's `cost` is what counts.
 
     All at one hourly cost get the figure of the best among them. They then rank by speed, which in a closed
-    loop comes to the same, and keeps the doubt about which is best.
+    loop comes to the same, and keeps the uncertainty about which is best.
     """
     if not judge.demand.closed or choices.cost.min() == choices.cost.max():
         return None

@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from bayes_sd.cases.filling import STATED_ACCEPTANCE
+from bayes_sd.cases.similar_runs import spelling
+from bayes_sd.cases.table import case_columns, complete_cases, values_of
 from bayes_sd.decisions.drafters import drafters_to_try
 from bayes_sd.decisions.launching import Launcher
 from bayes_sd.decisions.ranges import bounds, whole_numbers
 from bayes_sd.errors import Detail, InputError
 from bayes_sd.law.load import variability
-from bayes_sd.model.reach import SPEED_SETTINGS
+from bayes_sd.model.measured_range import SPEED_SETTINGS
 from bayes_sd.model.setups import Setup
 from bayes_sd.posterior import Posterior
-from bayes_sd.prediction.cases import case_columns, complete_cases, values_of
 from bayes_sd.prediction.feasibility import Feasibility
-from bayes_sd.prediction.filling import STATED_ACCEPTANCE
 from bayes_sd.prediction.long_requests import Rejected, lengths_by_spread, rejected_by
-from bayes_sd.prediction.similar_runs import spelling
 from bayes_sd.prediction.traced import Traced
 from bayes_sd.runs.columns import REQUEST_COLUMNS, canonical_value
 from bayes_sd.runs.load_profile import Profile
@@ -31,7 +31,7 @@ from bayes_sd.servers.refusals import Refusal
 MAX_SETUPS, MAX_GPUS = 2_000, 1024
 _SEARCHED = ("hardware", "gpus", "precision", "engine", *SPEED_SETTINGS, "method", "drafter", "k")
 _USUAL_GPUS = (1, 2, 4, 8)
-type _Measured = list[dict[str, Any]]  # deployments, as a fit's `reach` has them
+type _Measured = list[dict[str, Any]]  # deployments, as a fit's `measured_range` has them
 
 
 class Demand(NamedTuple):
@@ -170,7 +170,7 @@ def _cases(
 ) -> pd.DataFrame:
     if empty := [name for name, values in lists.items() if not values]:
         raise InputError(f"{empty[0]} is an empty list")
-    measured = list(posterior.reach["deployments"].values())
+    measured = list(posterior.measured_range["deployments"].values())
     if len(models := _values(measured, "model")) > 1 and "model" not in fixed:
         raise InputError(f"say which model you mean, with --model. The fit has {', '.join(models)}")
     model = str(fixed.get("model", models[0]))
@@ -182,7 +182,7 @@ def _cases(
         )
 
     # Each drafter is completed once, at a k that no run has, so that every k gets the same acceptance.
-    unmeasured_k = int(posterior.reach["ranges"]["*"]["k"][1]) + 1
+    unmeasured_k = int(posterior.measured_range["ranges"]["*"]["k"][1]) + 1
     speculation = [
         (drafter | {"k": ks[-1] if fixed.keys() & STATED_ACCEPTANCE else unmeasured_k}, ks)
         for drafter, ks in drafters

@@ -4,17 +4,17 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from bayes_sd.cases.filling import STATED_ACCEPTANCE
+from bayes_sd.cases.similar_runs import spelling
 from bayes_sd.catalogue import DrafterEntry
 from bayes_sd.catalogue.drafters import MAX_K
 from bayes_sd.decisions.ranges import whole_numbers
 from bayes_sd.errors import InputError
 from bayes_sd.model.catalogued import entry_for
-from bayes_sd.model.screening import SET_ASIDE
+from bayes_sd.model.findings import SET_ASIDE
 from bayes_sd.model.setups import Setup
 from bayes_sd.posterior import Posterior
 from bayes_sd.prediction.caveats import has_own_acceptance
-from bayes_sd.prediction.filling import STATED_ACCEPTANCE
-from bayes_sd.prediction.similar_runs import spelling
 from bayes_sd.runs.columns import canonical_value
 from bayes_sd.servers.refusals import sglang_loads
 from bayes_sd.servers.spec import checkpoint_for
@@ -108,8 +108,8 @@ def _largest_k(posterior: Posterior, setup: Setup) -> int:
     """That runs had with its drafter, on this deployment or for its acceptance. It is 0 if none had it."""
     if setup.drafter is None:
         return 0
-    timed = posterior.reach["ranges"].get(setup.drafter.label, {}).get("k", [0])[-1]
-    return int(max(timed, posterior.reach["accepted_to"].get(setup.drafter_group, 0)))
+    timed = posterior.measured_range["ranges"].get(setup.drafter.label, {}).get("k", [0])[-1]
+    return int(max(timed, posterior.measured_range["accepted_to"].get(setup.drafter_group, 0)))
 
 
 class _Search:
@@ -157,7 +157,9 @@ class _Search:
 
     def _of_other_models(self, asked: bool) -> list[str]:
         """Another model's drafter is a guess, which a measured model gets only on request."""
-        measured = {target["model"].lower() for target in self._posterior.reach["deployments"].values()}
+        measured = {
+            target["model"].lower() for target in self._posterior.measured_range["deployments"].values()
+        }
         if self._seen and (asked or self._key not in measured):
             return [each.method for each in self._seen]
         if asked:

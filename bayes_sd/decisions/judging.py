@@ -160,7 +160,7 @@ class Judge:
     def finished_rate(self, outcome: Served) -> np.ndarray:
         """Loads × draws: the requests/s that one replica gets through. A trace's are at its peak."""
         if isinstance(outcome, Outcome):
-            return finished_rate(outcome, self.posterior.reach["fill"])
+            return finished_rate(outcome, self.posterior.measured_range["fill"])
         return np.broadcast_to(outcome.load.amounts[:, None], outcome.overloaded.shape)
 
     def excess(self, outcome: Served) -> np.ndarray:

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from bayes_sd.cases.hardware import require_figures
 from bayes_sd.catalogue import model_basename
 from bayes_sd.decisions.emitting import Fleet
 from bayes_sd.deploy import vllm_command
@@ -19,13 +20,12 @@ from bayes_sd.deploy.launch import (
 )
 from bayes_sd.deploy.processes import FIRST_NODE, THIS_NODE
 from bayes_sd.deploy.vllm_command import Tier
+from bayes_sd.model.findings import SET_ASIDE
 from bayes_sd.model.headroom import SURE
-from bayes_sd.model.screening import SET_ASIDE
 from bayes_sd.model.setups import Setup
 from bayes_sd.posterior import Posterior
 from bayes_sd.prediction.caveats import drafter_warnings
 from bayes_sd.prediction.feasibility import Feasibility
-from bayes_sd.prediction.hardware import require_figures
 from bayes_sd.servers import memory
 from bayes_sd.servers.footprint import cache_shape
 from bayes_sd.servers.refusals import Refusal, refusal_of_version

@@ -135,7 +135,9 @@ class _Trials:
         search = self._search
         if search.posterior.runs.empty or not search.has_load:
             return math.inf
-        measured = [each for each in stack.targets if each.label in search.posterior.reach["deployments"]]
+        measured = [
+            each for each in stack.targets if each.label in search.posterior.measured_range["deployments"]
+        ]
         for target in measured:
             for setup in filter(None, self._starting(pd.DataFrame(_for_a_trial(stack.by_target[target])))):
                 outcome = self._rough.promised(setup, [1])

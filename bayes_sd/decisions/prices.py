@@ -7,11 +7,11 @@ from functools import cache
 
 import numpy as np
 
+from bayes_sd.cases.similar_runs import spelling
+from bayes_sd.cases.table import values_of
 from bayes_sd.catalogue import Catalogue
 from bayes_sd.errors import InputError
 from bayes_sd.model.setups import Deployment
-from bayes_sd.prediction.cases import values_of
-from bayes_sd.prediction.similar_runs import spelling
 
 Price = float | str | Mapping[str, float] | Iterable[str] | None
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any
 
+from bayes_sd.cases.table import values_of
 from bayes_sd.errors import InputError
-from bayes_sd.prediction.cases import values_of
 
 _BETWEEN = re.compile(r"\s*(?:\.\.|:|–|\bto\b|(?<=\d)\s*-)\s*")
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from bayes_sd.cases.table import values_of
 from bayes_sd.errors import InputError
-from bayes_sd.prediction.cases import values_of
 from bayes_sd.prediction.outcome import TIME_METRICS
 
 _SECONDS = {"ms": 1e-3, "msec": 1e-3, "s": 1.0, "sec": 1.0, "secs": 1.0, "seconds": 1.0, "min": 60.0}

@@ -11,15 +11,15 @@ from bayes_sd.errors import InputError
 from bayes_sd.fitting.compiling import import_pytensor
 from bayes_sd.fitting.starting_point import StartingPoint
 from bayes_sd.model.design import Design, build_design
-from bayes_sd.model.findings import Finding
+from bayes_sd.model.findings import SET_ASIDE, Finding
 from bayes_sd.model.hierarchy import POOLINGS, Hierarchy
 from bayes_sd.model.ideal import LAWS, Ideal
-from bayes_sd.model.screening import SET_ASIDE, screen
 from bayes_sd.model.setups import Setup, setups_of
-from bayes_sd.model.slips import slip_findings
-from bayes_sd.model.speeds import against_physics
 from bayes_sd.runs.cells import as_text
 from bayes_sd.runs.columns import COLUMNS, known_column, snake_case
+from bayes_sd.screening.benchmark_faults import fault_findings
+from bayes_sd.screening.operating_points import screen
+from bayes_sd.screening.speeds import against_physics
 
 if TYPE_CHECKING:
     import pymc as pm
@@ -93,7 +93,7 @@ def pose(
     screened, findings = against_physics(runs, setups, screened)
     hierarchy = Hierarchy(start.priors, start.inherited, pooling)
     design = build_design(runs, setups, screened, hierarchy, Ideal(start.priors, law))
-    findings += slip_findings(runs, setups, screened)
+    findings += fault_findings(runs, setups, screened)
     return Problem(runs, catalogue, columns, law, pooling, start, setups, screened, design, notes, findings)
 
 

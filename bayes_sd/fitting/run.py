@@ -15,7 +15,7 @@ from bayes_sd.fitting.criticism import criticise
 from bayes_sd.fitting.effort import EFFORTS, Effort
 from bayes_sd.fitting.problem import Problem, pymc_model
 from bayes_sd.model.batch_cap import Limits, posterior_limits
-from bayes_sd.model.reach import reach_of
+from bayes_sd.model.measured_range import measured_range_of
 from bayes_sd.model.run_states import learn_tails
 from bayes_sd.posterior import Posterior, Variable
 
@@ -81,7 +81,7 @@ def fit_posterior(
         runs=runs,
         screened=screened,
         spread=tails.calibration,
-        reach=reach_of(runs.iloc[design.rows], kept, screened.iloc[design.rows]),
+        measured_range=measured_range_of(runs.iloc[design.rows], kept, screened.iloc[design.rows]),
         priors=start.priors,
         prior_name=start.name,
         inherited=start.inherited,

@@ -21,7 +21,9 @@ class StartingPoint(NamedTuple):
 
 
 def from_fit(name: str, earlier: Posterior, priors: Priors, changed: Collection[str] = ()) -> StartingPoint:
-    """Each effect is inherited by itself. That leaves a little more doubt than their joint posterior has.
+    """Each effect is inherited by itself.
+
+    That leaves a little more uncertainty than their joint posterior has.
 
     What was learned under the `changed` entries of `priors` is left out, so that those take effect.
     """
@@ -46,7 +48,7 @@ def from_fit(name: str, earlier: Posterior, priors: Priors, changed: Collection[
         key: value for key, value in learned.items() if not any(_is_under(key, entry) for entry in changed)
     }
     spread = {} if any(entry.startswith("percentiles.") for entry in changed) else earlier.spread
-    return StartingPoint(name, priors, kept, spread, frozenset(earlier.reach["deployments"]))
+    return StartingPoint(name, priors, kept, spread, frozenset(earlier.measured_range["deployments"]))
 
 
 def _is_under(effect: tuple[str, str, str], entry: str) -> bool:

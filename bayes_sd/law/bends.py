@@ -1,6 +1,6 @@
 """Leaving the physics: its cost of load takes a step at each doubling of a round's tokens.
 
-The steps add up to a random walk in the logarithm, so the doubt grows with the distance from what was
+The steps add up to a random walk in the logarithm, so the uncertainty grows with the distance from what was
 measured.
 """
 

@@ -207,8 +207,8 @@ def _likelihood(setups: list[Setup], screened: pd.DataFrame) -> Callable[[Limits
     """A queue shows the cap; any other run, that it is no lower."""
     from scipy.special import log_ndtr
 
-    def near(ratio: memory.Amount, doubt: float) -> np.ndarray:
-        distance = np.log(np.maximum(ratio, np.finfo(float).eps)) / doubt
+    def near(ratio: memory.Amount, sd: float) -> np.ndarray:
+        distance = np.log(np.maximum(ratio, np.finfo(float).eps)) / sd
         return -(_DOUBT_TAILS + 1) / 2 * np.log1p(distance**2 / _DOUBT_TAILS)
 
     def few(rows: np.ndarray) -> list[tuple[int, float]]:

@@ -13,6 +13,7 @@ from bayes_sd.law.latency import COSTS, DRAFT_COSTS, TARGET_COSTS, TERM_OF_COST
 from bayes_sd.law.load import in_flight_at, variability
 from bayes_sd.law.pools import wait_behind
 from bayes_sd.model.acceptance import Acceptance
+from bayes_sd.model.findings import SATURATED, SET_ASIDE
 from bayes_sd.model.hierarchy import (
     COLUMNS,
     DELAYS,
@@ -26,7 +27,6 @@ from bayes_sd.model.hierarchy import (
     curve_basis,
 )
 from bayes_sd.model.ideal import PAPER_COSTS, QUOTED_BATCH, Ideal, work_of
-from bayes_sd.model.screening import SATURATED, SET_ASIDE
 from bayes_sd.model.setups import Setup, typical_setups
 
 START_ERRORS = ("sweep", "sweep_c2")
@@ -262,9 +262,9 @@ def _at_runs(
         "saturated": (screened.status == SATURATED).to_numpy(float),
         "decoding_only": screened.decoding.notna().to_numpy(float),
         "feedback": screened.feedback.to_numpy(),
-        "latency_sd": screened.doubt.to_numpy(),
+        "latency_sd": screened.latency_sd.to_numpy(),
         "observed_log_latency": np.log(screened.decoding.fillna(screened.latency).to_numpy()),
         "timed": timed,
-        "ttft_sd": screened.ttft_doubt.to_numpy()[timed],
+        "ttft_sd": screened.ttft_sd.to_numpy()[timed],
         "observed_log_ttft": np.log(ttft[timed]),
     }

@@ -1,11 +1,13 @@
-"""A way in which runs contradict each other, their hardware or the fit. It is put into words elsewhere."""
+"""What became of each run, and how runs contradict each other, their hardware or the fit."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
-# Seen in a run's own figures; see `slips`.
+USED, SATURATED, SET_ASIDE = "used", "saturated", "set aside"
+
+# Seen in a run's own figures; see `screening.benchmark_faults`.
 STALL, CLIENT_LIMIT = "warm-up stall", "client limit"
-# Seen before sampling; see `speeds`.
+# Seen before sampling; see `screening.speeds`.
 TOO_FAST, TOO_LARGE, TOO_SLOW, TWO_SPEEDS = "too fast", "too large", "too slow", "two speeds"
 ODDLY_FAST, HIDDEN_HITS = "unusually fast", "hidden prefix hits"
 # Seen against the fit; see `fitting.criticism`.

@@ -1,4 +1,4 @@
-"""From a drafter's published acceptance to a curve for one workload, and the doubt about that."""
+"""From a drafter's published acceptance to a curve for one workload, and the uncertainty about that."""
 
 import math
 import re
@@ -31,7 +31,7 @@ class Published(NamedTuple):
     first: float
     decay: float
     pivot: float  # the ln(position) about which the curve can tilt and keep the published length
-    shared_sd: float  # the part of the doubt that other drafters have too
+    shared_sd: float  # the part of the uncertainty that other drafters have too
     own_sd: float
     decay_sd: float
     alpha: float  # the constant per-token acceptance with that length
@@ -68,7 +68,7 @@ def published_curve(entry: DrafterEntry, workload: str, rules: Rules) -> Publish
 
 
 def family_curve(entries: Sequence[DrafterEntry], workload: str, rules: Rules) -> Published | None:
-    """For a drafter without figures: the mean curve of its relatives, with more doubt."""
+    """For a drafter without figures: the mean curve of its relatives, with more uncertainty."""
     curves = [curve for entry in entries if (curve := published_curve(entry, workload, rules))]
     if not curves:
         return None

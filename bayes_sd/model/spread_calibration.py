@@ -24,7 +24,7 @@ _PRIOR_DEPLOYMENTS, _PRIOR_RUNS = 4.0, 8.0  # what the prior variances are worth
 # Times the prior's. A source with a small share in the runs could otherwise take a huge correction, which
 # would be absurd in a case where its share is large.
 _MOST_VARIATION = 4.0
-# A run without a percentile lends its nearest one, with this much more doubt.
+# A run without a percentile lends its nearest one, with this much more uncertainty.
 _BORROWED, _BORROWED_DOUBT = {50: (), 90: (95, 99), 95: (99, 90), 99: (95, 90)}, 0.25
 _LONG_RUN = 500.0  # requests; the learned noise already holds the sampling error of a run this long
 _SAMPLING_ERROR = 1.4  # of a log distance from the mean, times the root of the requests
@@ -39,7 +39,7 @@ _NUDGE, _TINY = 1e-4, 1e-9
 
 
 def uncalibrated(priors: Priors) -> Calibration:
-    """The mechanisms as they are, with the priors' doubt."""
+    """The mechanisms as they are, with the priors' uncertainty."""
     found = {}
     for timing, sources in SOURCES.items():
         mechanism, deployment, run = (
@@ -64,10 +64,10 @@ def calibrate(
     for timing in TIMINGS:
         for percentile in PERCENTILES:
             weak = calibration[name := f"{timing}_p{percentile}"]
-            seen, doubt, law = _measured(runs, state, timing, percentile)
+            seen, sd, law = _measured(runs, state, timing, percentile)
             most = _MOST_VARIATION * np.array(weak["variation"])
             start = inherited.get(name, weak)
-            calibration[name] = _regress(seen, doubt, law, deployments, start, most)
+            calibration[name] = _regress(seen, sd, law, deployments, start, most)
     return calibration
 
 
@@ -122,7 +122,7 @@ def _trust(squared_misses: np.ndarray) -> np.ndarray:
 
 def _regress(
     seen: np.ndarray,
-    doubt: np.ndarray,
+    sd: np.ndarray,
     law: Callable[[np.ndarray], np.ndarray],
     deployments: np.ndarray,
     start: dict[str, Any],
@@ -131,7 +131,7 @@ def _regress(
     if not (rows := np.isfinite(seen)).any():
         return start | {"deployments": {}}
     labels, group = np.unique(deployments[rows], return_inverse=True)
-    seen, doubt, size = seen[rows], doubt[rows], len(most_variation)
+    seen, sd, size = seen[rows], sd[rows], len(most_variation)
     prior_mean, prior_precision = np.array(start["shared"][0]), np.linalg.inv(start["shared"][1])
     variation, noise = np.array(start["variation"]), np.array(start["noise"])
     own, is_backed = np.tile(prior_mean, (len(labels), 1)), np.bincount(group)[group] >= _LEAST_BACKING
@@ -147,7 +147,7 @@ def _regress(
         straightened = miss - unfollowed + (features * at[rows]).sum(axis=1)
         # One error moves all of a run's sources, each by its own noise.
         moved = np.abs(features) * np.sqrt(noise)
-        scatter = moved.sum(axis=1) ** 2 + doubt + _TINY
+        scatter = moved.sum(axis=1) ** 2 + sd + _TINY
         if step < _NORMAL_STEPS:
             trust = np.where(is_backed, 1.0, np.minimum(_trust(miss**2 / scatter), 1.0))
         weight = trust / scatter

@@ -46,14 +46,14 @@ def _largest_measured_k(draws: Draws, setup: Setup) -> int:
     assert setup.drafter is not None
     if setup.looks_up or setup.drafter.traits.whole_model:
         return 0
-    return int(draws.posterior.reach["accepted_to"].get(setup.drafter_group, 0))
+    return int(draws.posterior.measured_range["accepted_to"].get(setup.drafter_group, 0))
 
 
 def _fall(draws: Draws, setup: Setup) -> Array:
     """Of the logit, for prompts beyond those that the drafter was measured on. Shorter ones may gain."""
     assert setup.drafter is not None
     posterior, rules, drafter = draws.posterior, draws.posterior.rules, setup.drafter
-    low, high = posterior.reach["ranges"].get(drafter.label, {}).get("input_tokens", (0, 0))
+    low, high = posterior.measured_range["ranges"].get(drafter.label, {}).get("input_tokens", (0, 0))
     luck, fall = draws.normal(f"prompts beyond those of {setup.acceptance_group}"), 0.0
     if high and not low <= setup.input_tokens <= high:
         distance = math.log2(setup.input_tokens / np.clip(setup.input_tokens, low, high))

@@ -27,7 +27,7 @@ def has_own_figures(posterior: Posterior, drafter: Drafter) -> bool:
         or posterior.has_learned(posterior.hierarchy.acceptance_members(setup)[2])
         or any(
             label.startswith(f"{model} ") and label.endswith(f", {drafter.title}")
-            for label in posterior.reach["ranges"]
+            for label in posterior.measured_range["ranges"]
         )
     )
 
@@ -73,7 +73,7 @@ def _relatives(posterior: Posterior, setup: Setup) -> list[DrafterEntry]:
         return []
     if posterior.has_learned(posterior.hierarchy.acceptance_members(setup)[2]) or (
         len(posterior.runs)
-        and any(f", {drafter.method} " in f"{group} " for group in posterior.reach["accepted_to"])
+        and any(f", {drafter.method} " in f"{group} " for group in posterior.measured_range["accepted_to"])
     ):
         return []
     return catalogue.published_in_family(model, drafter.method)
@@ -81,6 +81,6 @@ def _relatives(posterior: Posterior, setup: Setup) -> list[DrafterEntry]:
 
 def _was_measured(posterior: Posterior, setup: Setup) -> bool:
     """By the fit's own runs on any workload, or by those behind its prior on this one."""
-    if len(posterior.runs) and setup.drafter_group in posterior.reach["accepted_to"]:
+    if len(posterior.runs) and setup.drafter_group in posterior.measured_range["accepted_to"]:
         return True
     return bool(setup.workload) and posterior.has_learned(posterior.hierarchy.acceptance_members(setup)[3])

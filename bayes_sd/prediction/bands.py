@@ -163,7 +163,7 @@ def _values(predictor: Predictor, outcome: Outcome, metric: str) -> np.ndarray:
     if metric == "speedup":
         return _speedup(predictor, outcome)
     if metric in _NEED_NO_LOAD:
-        return finished_rate(outcome, predictor.posterior.reach["fill"])
+        return finished_rate(outcome, predictor.posterior.measured_range["fill"])
     return outcome.running if metric == "batch" else outcome.metric(metric)
 
 

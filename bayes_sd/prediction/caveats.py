@@ -7,7 +7,7 @@ from typing import Any
 
 from bayes_sd.errors import Assumption, Detail
 from bayes_sd.model.findings import OF_A_DEPLOYMENT, Finding
-from bayes_sd.model.reach import PARTS, doublings_beyond, measured_range
+from bayes_sd.model.measured_range import PARTS, bounds_of, doublings_beyond
 from bayes_sd.model.setups import Deployment, Setup
 from bayes_sd.posterior import Posterior
 from bayes_sd.prediction.acceptance_origin import has_own_figures
@@ -46,16 +46,16 @@ _EXPLANATIONS = {
 
 def extrapolations(posterior: Posterior, setup: Setup, batch: float = math.nan) -> list[str]:
     """In what a case lies beyond the runs. `batch` is its median running batch, if it has a load."""
-    reach, target = posterior.reach, setup.deployment
+    measured_range, target = posterior.measured_range, setup.deployment
     found = []
-    if target.label not in reach["deployments"]:
-        measured = reach["deployments"].values()
+    if target.label not in measured_range["deployments"]:
+        measured = measured_range["deployments"].values()
         found = [
             part for part in PARTS if getattr(target, part) not in ("", *(other[part] for other in measured))
         ] or _unmeasured_combination(target, list(measured))
-    elif setup.drafter is None and target.label not in reach["without_speculation"]:
+    elif setup.drafter is None and target.label not in measured_range["without_speculation"]:
         found.append("baseline")
-    if setup.drafter and setup.drafter.label not in reach["ranges"]:
+    if setup.drafter and setup.drafter.label not in measured_range["ranges"]:
         found.append("drafter")
     if setup.stated_survival() is None and setup.acceptance_group not in posterior.labels(
         "acceptance_logit", "workload"
@@ -63,12 +63,12 @@ def extrapolations(posterior: Posterior, setup: Setup, batch: float = math.nan) 
         found.append("acceptance")
     if batch_is_beyond(posterior, setup, batch):
         found.append("batch")
-    if setup.drafter and doublings_beyond(reach, setup, "k"):
+    if setup.drafter and doublings_beyond(measured_range, setup, "k"):
         found.append("k")
     return found + [
         length
         for length in ("input_tokens", "output_tokens")
-        if abs(doublings_beyond(reach, setup, length)) > _DOUBLINGS
+        if abs(doublings_beyond(measured_range, setup, length)) > _DOUBLINGS
     ]
 
 
@@ -95,7 +95,7 @@ def _engines_of(target: Deployment, measured: Iterable[dict[str, Any]]) -> set[s
 
 
 def batch_is_beyond(posterior: Posterior, setup: Setup, batch: float) -> bool:
-    low, high = measured_range(posterior.reach, setup, "batch")
+    low, high = bounds_of(posterior.measured_range, setup, "batch")
     return batch > high * 2**_DOUBLINGS or max(batch, 1) < low / 2
 
 
@@ -120,7 +120,7 @@ def caveats(
         text = f"Extrapolating{which}: {_EXPLANATIONS[name]}. The band is wider for it."
         if name == "version":
             measured, targets = (
-                posterior.reach["deployments"].values(),
+                posterior.measured_range["deployments"].values(),
                 {one.deployment for one in about or ()},
             )
             if engines := sorted({one for target in targets for one in _engines_of(target, measured) if one}):
@@ -135,7 +135,10 @@ def _findings_behind(posterior: Posterior, about: Iterable[Setup] | None) -> lis
     """An answer for a deployment that was never measured is inferred from all those that were."""
     if about is None:
         return posterior.findings
-    labels, measured = {setup.deployment.label for setup in about}, posterior.reach["deployments"].keys()
+    labels, measured = (
+        {setup.deployment.label for setup in about},
+        posterior.measured_range["deployments"].keys(),
+    )
     is_inferred = not labels <= measured
     return [
         one
@@ -194,7 +197,7 @@ def hits_at_risk(posterior: Posterior, setup: Setup) -> list[str]:
 def _misuse(posterior: Posterior, setup: Setup) -> list[str]:
     """Where a drafter that no run had is used otherwise than its entry says."""
     drafter = setup.drafter
-    if drafter is None or (len(posterior.runs) and drafter.label in posterior.reach["ranges"]):
+    if drafter is None or (len(posterior.runs) and drafter.label in posterior.measured_range["ranges"]):
         return []
     entry = drafter.entry or posterior.catalogue.drafter(drafter.name)
     if entry is None or drafter.traits.whole_model:

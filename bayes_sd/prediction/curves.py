@@ -17,7 +17,7 @@ from bayes_sd.model.batch_cap import LARGEST_BATCH, cache_cap, scheduler_cap
 from bayes_sd.model.findings import TWO_SPEEDS
 from bayes_sd.model.hierarchy import NOISES
 from bayes_sd.model.ideal import Ideal
-from bayes_sd.model.reach import doublings_beyond
+from bayes_sd.model.measured_range import doublings_beyond
 from bayes_sd.model.setups import Deployment, Setup
 from bayes_sd.model.spread import Lengths
 from bayes_sd.model.thresholds import Rules
@@ -187,7 +187,7 @@ class Curves:
 
     def token_budget(self, setup: Setup) -> float:
         """What the deployment's runs needed beyond the default, or 0."""
-        return float(self.posterior.reach["token_budget"].get(setup.deployment.label, 0.0))
+        return float(self.posterior.measured_range["token_budget"].get(setup.deployment.label, 0.0))
 
     def _cap(self, setup: Setup, rounds: np.ndarray) -> tuple[np.ndarray, law.Array]:
         """The batch cap, and the prefills that a full cache repeats for each request that it admits."""
@@ -197,11 +197,11 @@ class Curves:
         by_cache = cache_cap(
             setup, limits, 2 * shared * self.draws.uniform("shared prefix") if setup.hits else 0.0
         )
-        if target.label in self.posterior.reach["filled"]:  # its cap and `saturation` were measured
+        if target.label in self.posterior.measured_range["filled"]:  # its cap and `saturation` were measured
             return np.minimum(by_cache, by_scheduler), 0.0
-        doubt = self.posterior.priors.median("extrapolation.full_cache")
+        sd = self.posterior.priors.median("extrapolation.full_cache")
         by_cache = np.clip(
-            by_cache * np.exp(doubt * self.draws.normal(f"full_cache[{target.label}]")), 1, LARGEST_BATCH
+            by_cache * np.exp(sd * self.draws.normal(f"full_cache[{target.label}]")), 1, LARGEST_BATCH
         )
         # vLLM admits until the cache is full. The running requests then grow, and push the newest out.
         preempted = rules.preempted * setup.output_tokens / setup.request_tokens * (by_cache < by_scheduler)
@@ -212,10 +212,14 @@ class Curves:
     def slowdowns(self, setup: Setup, *, beyond: bool = True) -> np.ndarray:
         """Costs × draws.
 
-        `beyond` adds doubt, the further the setup's k and lengths are from the measured ones, and the
+        `beyond` adds uncertainty, the further the setup's k and lengths are from the measured ones, and the
         prefix hits that its drafter may cost.
         """
-        target, reach, priors = setup.deployment, self.posterior.reach, self.posterior.priors
+        target, measured_range, priors = (
+            setup.deployment,
+            self.posterior.measured_range,
+            self.posterior.priors,
+        )
         found = np.zeros((len(COSTS), self.draws.count))
         for row, name in enumerate(COSTS):
             if owner := setup.drafter if name in DRAFT_COSTS else target:
@@ -224,12 +228,12 @@ class Curves:
             return found
         for column, drifting in _BEYOND.items():
             for name, prior in (
-                drifting.items() if (distance := doublings_beyond(reach, setup, column)) else ()
+                drifting.items() if (distance := doublings_beyond(measured_range, setup, column)) else ()
             ):
                 drift = self.draws.normal(f"{name} beyond the {column} of {target.label}")
                 drift = drift if name in _GROW_WITH[column] else np.maximum(drift, 0.0)
                 found[COSTS.index(name)] *= np.exp(distance * priors.median(f"extrapolation.{prior}") * drift)
-        measured = {record["workload"].lower() for record in reach["workloads"]}
+        measured = {record["workload"].lower() for record in measured_range["workloads"]}
         if target.expert_share and measured and setup.workload.lower() not in measured:
             luck = self.draws.normal(f"experts of {target.model} on {setup.workload}")
             found[COSTS.index("c1_expert")] *= np.exp(priors.median("extrapolation.experts") * luck)
@@ -253,7 +257,7 @@ class Curves:
 
     def _past_the_runs(self, setup: Setup, latency: np.ndarray) -> np.ndarray:
         """The slope at the largest measured batch is a local one, so the rise beyond it is less certain."""
-        ranges, target = self.posterior.reach["ranges"], setup.deployment.label
+        ranges, target = self.posterior.measured_range["ranges"], setup.deployment.label
         if self.posterior.runs.empty or target not in ranges:
             return latency
         edge = np.searchsorted(BATCHES[:-1], ranges.get(setup.label, ranges[target])["batch"][1])

@@ -1,7 +1,7 @@
 """Draws of any parameter: the stored ones, or else new ones from the hierarchy.
 
 A new draw is seeded by its labels. So an unmeasured GPU is the same GPU in every case and every call, and
-doubt that two candidates share cancels when they are compared draw by draw.
+uncertainty that two candidates share cancels when they are compared draw by draw.
 """
 
 import math

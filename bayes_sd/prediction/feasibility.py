@@ -24,7 +24,7 @@ class Feasibility:
             found = found or refusals.refusal_of_drafter(server)
         if setup.request_tokens > min(served, server.max_model_len or served) or self._is_stretched(setup):
             found = found or refusals.refusal_of_length(server, setup.request_tokens)
-        # Between this and `risk` lies the doubt about the reserve, where real servers do start.
+        # Between this and `risk` lies the uncertainty about the reserve, where real servers do start.
         if found is None and not self._holds(setup, 1 - SURE):
             return _lack_of_memory(setup, setup.server, "does not")
         return found or self._lack_in_prefill(setup, 1 - SURE, "does not")
@@ -40,7 +40,7 @@ class Feasibility:
         if self._posterior.runs.empty:  # The reference's servers had settings that it does not know.
             return 0.0
         owner = setup.drafter if drafting and setup.drafter else setup.deployment
-        ranges = self._posterior.reach["ranges"].get(owner.label)
+        ranges = self._posterior.measured_range["ranges"].get(owner.label)
         return ranges["input_tokens"][1] + ranges["output_tokens"][1] if ranges else 0.0
 
     def cache(self, setup: Setup, chance: float = SURE) -> float:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bayes_sd.cases.similar_runs import is_measured, measured_like
 from bayes_sd.law.latency import COSTS, Array
 from bayes_sd.law.tails import LEVELS, Spread
 from bayes_sd.model.ideal import Ideal
@@ -14,8 +15,6 @@ from bayes_sd.model.spread import Lengths
 from bayes_sd.posterior import Posterior
 from bayes_sd.prediction.draws import Draws
 
-# Lengths within this ratio count as one.
-SAME_LENGTH = 1.15
 # A stated spread this near the measured one has its kind of tail too.
 _SAME_CV = 0.25
 _SAME_HITS = 0.001  # a case's rate is rounded to this
@@ -26,27 +25,6 @@ class Requests(NamedTuple):
     lengths: Lengths
     queued_cv: Array  # of the prompts, as the mean wait for their prefills has it
     costed: Setup  # with the spreads that the fitted costs do not hold already
-
-
-def measured_like(
-    posterior: Posterior, workload: str, side: str, lengths: dict[str, float]
-) -> dict[str, Any]:
-    """The record of `reach["workloads"]` that is nearest in one side's length, with its `distance`, or {}."""
-
-    def distance(record: dict[str, Any], side: str) -> float:
-        low, high = record[f"{side}_tokens"]
-        return abs(math.log(min(max(lengths[side], low), high) / lengths[side]))
-
-    found = [
-        record | {"distance": distance(record, side), "rank": sum(distance(record, each) for each in _SIDES)}
-        for record in posterior.reach["workloads"]
-        if record["workload"].lower() == workload.lower()
-    ]
-    return min(found, key=lambda one: (not is_measured(one), one["rank"]), default={})
-
-
-def is_measured(record: dict[str, Any]) -> bool:
-    return bool(record) and record["distance"] < math.log(SAME_LENGTH)
 
 
 def unknown_spreads(posterior: Posterior, setup: Setup) -> list[str]:

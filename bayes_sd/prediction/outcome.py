@@ -44,7 +44,7 @@ class Predictor(Curves):
         return Outcome(self, self.curve(setup, new_run=new_run), load)
 
     def _coefficients(self, metric: str, deployment: str) -> np.ndarray:
-        """Sources × draws. The upper percentiles of a metric share their doubt."""
+        """Sources × draws. The upper percentiles of a metric share their uncertainty."""
         fitted, (timing, _, percentile) = self.posterior.spread[metric], metric.partition("_p")
         key, sources = f"{timing}_{percentile == '50'}", SOURCES[timing]
 
@@ -102,7 +102,7 @@ class Outcome:
 
     def _close_the_loop(self, concurrency: np.ndarray) -> None:
         curve = self.curve
-        in_flight = np.maximum(concurrency * self._predictor.posterior.reach["fill"], 1.0)
+        in_flight = np.maximum(concurrency * self._predictor.posterior.measured_range["fill"], 1.0)
         admitted = self._past_the_prefill_pool(in_flight) if self._ranks else in_flight
         self.batch = self.running = np.minimum(admitted, curve.cap)
         service = curve.at(self.batch)[0]
@@ -163,8 +163,8 @@ class Outcome:
             self._wait += wait * np.maximum(load.gaps + curve.queued_cv**2, _LEAST_BUNCHING)
             self._p_wait = np.maximum(self._p_wait, p_wait)
         # The queue is an approximation that the runs do not test.
-        doubt = self._predictor.posterior.priors.median("percentiles.mechanism")
-        self._wait *= np.tile(np.exp(doubt * self._predictor.draws.normal("queue")), len(curve.labels))
+        sd = self._predictor.posterior.priors.median("percentiles.mechanism")
+        self._wait *= np.tile(np.exp(sd * self._predictor.draws.normal("queue")), len(curve.labels))
         self.running = np.where(self.overloaded, cap, np.minimum(rate * self.service, cap))
         self._headroom = cap - self.running
 

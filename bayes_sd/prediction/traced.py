@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import pandas as pd
 
+from bayes_sd.cases.table import Cases, values_of
 from bayes_sd.errors import Assumption, warn
 from bayes_sd.posterior import Posterior
 from bayes_sd.prediction.bands import grouped_loads
-from bayes_sd.prediction.cases import Cases, values_of
 from bayes_sd.prediction.long_requests import rejected_by
 from bayes_sd.prediction.outcome import TIME_METRICS, Predictor
 from bayes_sd.runs import read_table

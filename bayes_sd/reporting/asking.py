@@ -6,13 +6,13 @@ from typing import Any
 
 import pandas as pd
 
+from bayes_sd.cases.table import values_of
 from bayes_sd.decisions import sentences
 from bayes_sd.decisions.prices import Price
 from bayes_sd.decisions.question import Question
 from bayes_sd.decisions.slo import SLO, parse_slos
 from bayes_sd.posterior import Posterior
 from bayes_sd.prediction.bands import TOKEN_COST
-from bayes_sd.prediction.cases import values_of
 from bayes_sd.reporting.wording import describe, metric_name, short_name
 
 _RANGES = ("rps", "concurrency", "alpha")

@@ -15,13 +15,15 @@ def plot_calibration(predictions: pd.DataFrame, path: str | Path | None = None) 
     """From the `predictions` of `validate`: how often each band held, and predicted against measured."""
     stated = np.linspace(0, 100, 51)
     held = 100 * (np.abs(predictions.below.to_numpy() - 0.5) <= stated[:, None] / 200).mean(axis=1)
-    doubt = 2 * np.sqrt(stated * (100 - stated) / len(predictions))
+    margin = 2 * np.sqrt(stated * (100 - stated) / len(predictions))
     coverage = Lines(
         "How often the bands held",
         Axis("Stated probability (%)", 0, 100),
         Axis("Share of held-out runs inside (%)", 0, 100),
         [
-            Series("band", "ideal, give or take chance", INK, stated, stated, stated - doubt, stated + doubt),
+            Series(
+                "band", "ideal, give or take chance", INK, stated, stated, stated - margin, stated + margin
+            ),
             Series("points", "held-out runs", PALETTE[0], stated, held),
         ],
     )

@@ -8,7 +8,7 @@ import pandas as pd
 
 from bayes_sd.decisions.sentences import number, percent
 from bayes_sd.errors import warn
-from bayes_sd.model.screening import USED
+from bayes_sd.model.findings import USED
 from bayes_sd.reporting.axes import finite, linear_axis, log_axis
 from bayes_sd.reporting.chart import (
     INK,

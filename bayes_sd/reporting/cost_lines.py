@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bayes_sd.cases.similar_runs import spelling
+from bayes_sd.cases.table import complete_cases, listed, stated
 from bayes_sd.errors import InputError, warn
 from bayes_sd.model.ideal import UNITS
 from bayes_sd.model.setups import Setup, plain_setup, typical_setups
 from bayes_sd.posterior import Posterior
 from bayes_sd.prediction.bands import band
-from bayes_sd.prediction.cases import complete_cases, listed, stated
 from bayes_sd.prediction.caveats import caveats
 from bayes_sd.prediction.costs import quoted_costs
 from bayes_sd.prediction.curves import Curves
-from bayes_sd.prediction.similar_runs import spelling
 from bayes_sd.reporting.plotted import Case
 from bayes_sd.reporting.wording import describe, with_variants
 

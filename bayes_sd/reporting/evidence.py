@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from bayes_sd.model.findings import CLIENT_LIMIT, OF_A_DEPLOYMENT
-from bayes_sd.model.screening import SET_ASIDE, USED
+from bayes_sd.model.findings import CLIENT_LIMIT, OF_A_DEPLOYMENT, SET_ASIDE, USED
 from bayes_sd.posterior import Posterior
 from bayes_sd.prediction import bands
 from bayes_sd.prediction.finding_text import in_words, on_one_screen

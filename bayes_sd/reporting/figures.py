@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from bayes_sd.cases.filling import LOAD_COLUMNS
+from bayes_sd.cases.table import stated, without_load
 from bayes_sd.decisions.recommend.recommendation import Grounds, Recommendation
 from bayes_sd.errors import BayesSDWarning
 from bayes_sd.law.rounds import alpha_for_length
-from bayes_sd.model.reach import PARTS, SPEED_SETTINGS
+from bayes_sd.model.measured_range import PARTS, SPEED_SETTINGS
 from bayes_sd.prediction.acceptance import survival_at
-from bayes_sd.prediction.cases import stated, without_load
-from bayes_sd.prediction.filling import LOAD_COLUMNS
 from bayes_sd.prediction.outcome import Predictor
 from bayes_sd.reporting import charts, tables
 from bayes_sd.reporting.axes import log_axis

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bayes_sd.cases.filling import LOAD_COLUMNS, Filler
+from bayes_sd.cases.table import listed
 from bayes_sd.errors import InputError, warn
-from bayes_sd.model.reach import measured_range
+from bayes_sd.model.measured_range import bounds_of
 from bayes_sd.posterior import Posterior
 from bayes_sd.prediction import bands
-from bayes_sd.prediction.cases import listed
 from bayes_sd.prediction.caveats import caveats, start_warnings
-from bayes_sd.prediction.filling import LOAD_COLUMNS, Filler
 from bayes_sd.reporting.plotted import PlottedServer, servers_of
 from bayes_sd.reporting.tables import measured_values
 from bayes_sd.reporting.wording import with_variants
@@ -59,7 +59,9 @@ def frontier_table(servers: Sequence[PlottedServer], prob: float) -> pd.DataFram
 def _frontier(server: PlottedServer, prob: float) -> tuple[list[pd.DataFrame], list[list[str]]]:
     """The band and the runs, or nothing if the server does not start; and where its loads extrapolate."""
     predictor, setup = server.predictor, server.setups[0]
-    measured = max(_PAST_MEASURED * measured_range(server.posterior.reach, setup, "batch")[1], _LEAST_BATCH)
+    measured = max(
+        _PAST_MEASURED * bounds_of(server.posterior.measured_range, setup, "batch")[1], _LEAST_BATCH
+    )
     top = np.clip(np.median(predictor.curve(setup, new_run=False).cap), 2, min(measured, _MOST_BATCH))
     loads = np.unique(np.geomspace(1, top, _LOADS).round())
     cases = server.cases(arrivals="closed", concurrency=loads.tolist())

@@ -13,6 +13,8 @@ import pandas as pd
 from plotly.offline import get_plotlyjs
 
 from bayes_sd import __version__
+from bayes_sd.cases.filling import LOAD_COLUMNS
+from bayes_sd.cases.table import case_columns, complete_cases, values_of
 from bayes_sd.catalogue.drafters import MAX_K
 from bayes_sd.decisions import sentences
 from bayes_sd.decisions.candidates import MAX_GPUS
@@ -21,10 +23,8 @@ from bayes_sd.decisions.recommend import explanation
 from bayes_sd.decisions.recommend.recommendation import Recommendation
 from bayes_sd.errors import Assumption, Detail
 from bayes_sd.files import check_writable, replacing
-from bayes_sd.model.reach import measured_range
+from bayes_sd.model.measured_range import bounds_of
 from bayes_sd.posterior import LEAST_BFMI, LEAST_ESS, MOST_RHAT, Posterior
-from bayes_sd.prediction.cases import case_columns, complete_cases, values_of
-from bayes_sd.prediction.filling import LOAD_COLUMNS
 from bayes_sd.prediction.outcome import Predictor, capacity
 from bayes_sd.prediction.traced import Traced
 from bayes_sd.reporting import asking, headline, plotly_charts
@@ -121,7 +121,7 @@ def _moderate_rate(posterior: Posterior, case: pd.Series) -> float:
         posterior, pd.DataFrame([stated]), {"k": 0, "gpus": case.gpus * _MORE_GPUS}, guessed={}
     )
     for setup in posterior.setups(cases):
-        batch = max(measured_range(posterior.reach, setup, "batch")[1], 2)
+        batch = max(bounds_of(posterior.measured_range, setup, "batch")[1], 2)
         if (most := np.median(capacity(predictor.curve(setup, new_run=False), batch))) > 0:
             return float(f"{most / 2:.2g}")
     return 1.0
@@ -180,7 +180,7 @@ def _checks(posterior: Posterior) -> pd.DataFrame:
         ("Independent draws (bulk ESS)", f"{verdict.ess_bulk:,.0f}", f"at least {LEAST_ESS}"),
         ("Independent draws in the tails (tail ESS)", f"{verdict.ess_tail:,.0f}", f"at least {LEAST_ESS}"),
         ("Times the sampler lost its way (divergences)", f"{verdict.divergences:,}", "none"),
-        ("Reach into the tails (E-BFMI)", f"{verdict.bfmi:.2f}", f"at least {LEAST_BFMI}"),
+        ("MeasuredRange into the tails (E-BFMI)", f"{verdict.bfmi:.2f}", f"at least {LEAST_BFMI}"),
     ]
     return pd.DataFrame(rows, columns=["Check", "Found", "Needed"])
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import pandas as pd
 
+from bayes_sd.cases.table import case_columns
 from bayes_sd.errors import InputError
 from bayes_sd.posterior import Posterior
-from bayes_sd.prediction.cases import case_columns
 from bayes_sd.reporting import charts, tables
 from bayes_sd.reporting.chart import Chart
 from bayes_sd.reporting.cost_lines import costs_table

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bayes_sd.cases.filling import LOAD_COLUMNS
+from bayes_sd.cases.similar_runs import SAME_LENGTH
+from bayes_sd.cases.table import complete_cases, listed, stated
 from bayes_sd.errors import InputError, warn
-from bayes_sd.model.reach import measured_range
-from bayes_sd.model.screening import USED
+from bayes_sd.model.findings import USED
+from bayes_sd.model.measured_range import bounds_of
 from bayes_sd.model.setups import Setup
 from bayes_sd.posterior import Posterior
-from bayes_sd.prediction.cases import complete_cases, listed, stated
 from bayes_sd.prediction.caveats import start_warnings
-from bayes_sd.prediction.filling import LOAD_COLUMNS
 from bayes_sd.prediction.outcome import Predictor, capacity
-from bayes_sd.prediction.similar_runs import SAME_LENGTH
 
 Case = dict[str, Any]
 
@@ -88,7 +88,8 @@ class PlottedServer:
             top = top if top >= _LEAST_TOP else np.clip(np.median(curves[0].cap), _LEAST_TOP, _MOST_TOP)
             return kind | {column: np.unique(np.geomspace(1, top, count).round()).tolist()}
         largest = max(
-            _PAST_MEASURED * measured_range(self.posterior.reach, self.setups[0], "batch")[1], _LEAST_BATCH
+            _PAST_MEASURED * bounds_of(self.posterior.measured_range, self.setups[0], "batch")[1],
+            _LEAST_BATCH,
         )
         most = [
             np.median(capacity(curve, min(kind.get("concurrency", largest), largest))) for curve in curves

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bayes_sd.cases.table import case_columns, values_of
 from bayes_sd.decisions.recommend.break_even import paying_loads
 from bayes_sd.errors import InputError, warn
 from bayes_sd.posterior import Posterior
 from bayes_sd.prediction import bands
-from bayes_sd.prediction.cases import case_columns, values_of
 from bayes_sd.prediction.caveats import caveats, extrapolations
 from bayes_sd.prediction.costs import phases_of
 from bayes_sd.reporting.plotted import PlottedServer, amount_column, runs_like, servers_of
@@ -83,7 +83,7 @@ def measured_values(posterior: Posterior, metric: str) -> np.ndarray:
                 baselines[row] = latency[off][same_load].mean()
         return baselines / latency
     if metric == "throughput":
-        in_flight = runs.concurrency.where(runs.arrivals == "closed") * posterior.reach["fill"]
+        in_flight = runs.concurrency.where(runs.arrivals == "closed") * posterior.measured_range["fill"]
         rates = runs.achieved_rps.fillna(in_flight.clip(lower=1) / latency).fillna(runs.rps)
         return np.asarray(rates * runs.output_tokens)
     if metric == "tpot":

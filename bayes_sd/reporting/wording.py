@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from bayes_sd.decisions.sentences import number, settings
-from bayes_sd.model.reach import SPEED_SETTINGS
+from bayes_sd.model.measured_range import SPEED_SETTINGS
 
 _PHRASES = {
     "model": "{}",

@@ -1,4 +1,4 @@
-"""The runs and the catalogue of a fit of format 1 or 2, in today's terms. Every run keeps its meaning."""
+"""The runs and the catalogue of a fit of an earlier format, in today's terms. Every run keeps its meaning."""
 
 import json
 import re

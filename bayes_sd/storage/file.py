@@ -24,7 +24,7 @@ from bayes_sd.posterior import Posterior, Variable, Verdict
 if TYPE_CHECKING:
     import xarray as xr
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 REFERENCE = MODELS_DIR / "reference.nc"
 MAX_BYTES = 4 * 2**30
 
@@ -32,7 +32,7 @@ _HDF5 = b"\x89HDF\r\n\x1a\n"
 # HDF5 ignores bytes after its end. A checksum there catches damage before HDF5's parser can meet it.
 _SEAL = b"\nbayes_sd sha256 "
 _SEAL_BYTES = len(_SEAL) + 64
-_AS_JSON = ("spread", "reach", "prior_name", "seed", "notes", "versions", "law", "pooling")
+_AS_JSON = ("spread", "measured_range", "prior_name", "seed", "notes", "versions", "law", "pooling")
 # The groups that hold labelled draws, and the field of a `Posterior` that each fills.
 GROUPS = {"posterior": "variables", "earlier_posterior": "earlier_draws"}
 

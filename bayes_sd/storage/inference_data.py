@@ -14,7 +14,7 @@ from bayes_sd.model.design import Design, build_design, levels_of
 from bayes_sd.model.hierarchy import COLUMNS
 from bayes_sd.model.ideal import UNITS, Ideal
 from bayes_sd.model.likelihood import OBSERVED
-from bayes_sd.model.reach import PARTS
+from bayes_sd.model.measured_range import PARTS
 from bayes_sd.model.setups import typical_setups
 from bayes_sd.posterior import Posterior, Variable
 from bayes_sd.prediction.costs import quoted_costs

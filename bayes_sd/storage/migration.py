@@ -1,4 +1,4 @@
-"""Fits of formats 1 and 2. Their draws belong to another law, so their stored runs are fitted again.
+"""Fits of earlier formats. Their draws belong to other physics, so their stored runs are fitted again.
 
 The runs, their labels, the catalogue and the notes carry over, and the earlier draws are kept beside the new.
 """
@@ -34,6 +34,7 @@ class _Earlier(NamedTuple):
     runs: pd.DataFrame
     catalogue: Catalogue
     by: list[str]
+    variant: list[str]  # its law and pooling, where it had a choice
     methods: dict[str, dict]
     prior_name: str
     seed: int
@@ -67,7 +68,9 @@ def migrated(content: bytes, path: Path) -> Posterior:
         return load(kept)
     start = starting_point(prior)
     start = start._replace(priors=Priors(start.priors.entries | earlier.methods))
-    fitted = fit_posterior(pose(earlier.runs, earlier.catalogue, start, earlier.by), seed=earlier.seed)
+    fitted = fit_posterior(
+        pose(earlier.runs, earlier.catalogue, start, earlier.by, *earlier.variant), seed=earlier.seed
+    )
     notes = list(dict.fromkeys([*earlier.notes, *fitted.notes, notice]))
     fitted = replace(fitted, notes=notes, earlier_draws=earlier.draws)
     with suppress(InputError):  # without a cache it only takes longer
@@ -77,7 +80,7 @@ def migrated(content: bytes, path: Path) -> Posterior:
 
 def _read(stored: h5py.File, version: int) -> _Earlier:
     runs, group = file.table(stored, "runs"), stored["posterior"]
-    renamed = own_names(runs)
+    renamed = own_names(runs) if version <= 2 else {}
     runs = with_todays_columns(runs.rename(columns=renamed))
     catalogue = with_todays_entries(file.record(stored, "catalogue"), runs)
     if version == 1 and len(runs):
@@ -96,6 +99,7 @@ def _read(stored: h5py.File, version: int) -> _Earlier:
         runs,
         catalogue,
         by,
+        [file.record(stored, name) for name in ("law", "pooling") if version > 2],
         methods,
         prior_name,
         seed,

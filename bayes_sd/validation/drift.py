@@ -7,12 +7,13 @@ import pandas as pd
 
 from bayes_sd.display import Displayed, View
 from bayes_sd.errors import InputError
-from bayes_sd.model.screening import SATURATED, screen
+from bayes_sd.model.findings import SATURATED
 from bayes_sd.model.setups import Setup
-from bayes_sd.model.slips import slip_findings
 from bayes_sd.posterior import Posterior
 from bayes_sd.prediction.caveats import caveats
 from bayes_sd.prediction.finding_text import on_one_screen
+from bayes_sd.screening.benchmark_faults import fault_findings
+from bayes_sd.screening.operating_points import screen
 from bayes_sd.servers.versions import engine_family, release_of
 from bayes_sd.validation.scores import compared, observed_values, predictive_draws
 
@@ -61,7 +62,7 @@ def check_drift(posterior: Posterior, runs: pd.DataFrame, metric: str) -> Drift:
     """Ranks the new runs' mean miss, and their mean squared miss, among those of the fit's own draws."""
     setups = posterior.setups(runs)
     screened = screen(runs, setups)
-    slips = on_one_screen(slip_findings(runs, setups, screened), runs.source.tolist())
+    faults = on_one_screen(fault_findings(runs, setups, screened), runs.source.tolist())
     runs, earlier = _before_any_upgrade(posterior, runs, setups)
     observed = observed_values(runs, screened, metric)
     # A run that overloaded the server has no steady value, but it does say that the server was that slow.
@@ -70,8 +71,8 @@ def check_drift(posterior: Posterior, runs: pd.DataFrame, metric: str) -> Drift:
     ).to_numpy()
     kept = np.flatnonzero(np.isfinite(observed) | overloaded)
     if not len(kept):
-        raise InputError(". ".join([f"none of the new runs is a steady one that gives {metric}", *slips]))
-    notes = caveats(posterior, about=earlier) + slips
+        raise InputError(". ".join([f"none of the new runs is a steady one that gives {metric}", *faults]))
+    notes = caveats(posterior, about=earlier) + faults
     if len(kept) < len(runs):
         notes.append(
             f"{len(runs) - len(kept):,} of {len(runs):,} runs are not compared: "
@@ -100,7 +101,7 @@ def check_drift(posterior: Posterior, runs: pd.DataFrame, metric: str) -> Drift:
         )
         ratio = np.exp(np.median(misses[some, -1]))
         known = earlier[kept[some[0]]].deployment.label
-        known = known if known in posterior.reach["deployments"] else ""
+        known = known if known in posterior.measured_range["deployments"] else ""
         rows.append(
             {
                 "deployment": label,
@@ -132,7 +133,7 @@ def _before_any_upgrade(
 
     Under its own, a new release would get the wide band of something that was never measured.
     """
-    measured, engines = posterior.reach["deployments"], runs.engine.copy()
+    measured, engines = posterior.measured_range["deployments"], runs.engine.copy()
     labels = pd.Series([setup.deployment.label for setup in setups])
     known = {each["engine"] for each in measured.values()}
     for label, rows in labels.groupby(labels).indices.items():

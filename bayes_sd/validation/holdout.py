@@ -16,8 +16,8 @@ from bayes_sd.errors import BayesSDWarning, InputError
 from bayes_sd.fitting.problem import pose, with_variants
 from bayes_sd.fitting.run import check_settings, fit_posterior
 from bayes_sd.fitting.starting_point import StartingPoint
-from bayes_sd.model.screening import screen
 from bayes_sd.model.setups import setups_of
+from bayes_sd.screening.operating_points import screen
 from bayes_sd.storage.priors import starting_point
 from bayes_sd.validation.least_squares import least_squares_latency
 from bayes_sd.validation.scores import compared, observed_values, predictive_draws, scores

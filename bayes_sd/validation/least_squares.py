@@ -12,10 +12,10 @@ from bayes_sd.catalogue import Catalogue, load_catalogue
 from bayes_sd.law.latency import open_loop_latency
 from bayes_sd.law.load import variability
 from bayes_sd.model.priors import default_priors
-from bayes_sd.model.screening import screen
 from bayes_sd.model.setups import Setup, setups_of
 from bayes_sd.model.thresholds import RULES
 from bayes_sd.runs import validate_cases, validate_runs
+from bayes_sd.screening.operating_points import screen
 
 _VARIED_LENGTHS = 1.5
 

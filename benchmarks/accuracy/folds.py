@@ -19,10 +19,10 @@ from bayes_sd.fitting.problem import pose
 from bayes_sd.fitting.run import fit_posterior
 from bayes_sd.model.hierarchy import SOURCE
 from bayes_sd.model.priors import default_priors
-from bayes_sd.model.screening import screen
 from bayes_sd.model.setups import setups_of
 from bayes_sd.posterior import Verdict
 from bayes_sd.runs import validate_runs
+from bayes_sd.screening.operating_points import screen
 from bayes_sd.storage.priors import starting_point
 from bayes_sd.validation.scores import compared, predictive_draws, scores
 from benchmarks.build_reference import SEED, public_runs, reference_of

@@ -12,7 +12,7 @@ import bayes_sd
 from bayes_sd import Fit, InputError, storage
 from bayes_sd.cli import main
 from bayes_sd.decisions import sentences
-from bayes_sd.model.reach import reach_of
+from bayes_sd.model.measured_range import measured_range_of
 from tests.known import Server, Speculator, known_fit, known_posterior
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_sd.BayesSDWarning")
@@ -210,8 +210,8 @@ def by_backend():
         for name, each in known.variables.items()
     }
     cells = [(relabelled(owner), term) for owner, term in known.cells]
-    reach = reach_of(posterior.runs, setups, known.screened)
-    return replace(posterior, variables=variables, cells=cells, reach=reach)
+    reach = measured_range_of(posterior.runs, setups, known.screened)
+    return replace(posterior, variables=variables, cells=cells, measured_range=reach)
 
 
 def test_a_column_of_the_users_own_is_a_case_column_everywhere(by_backend, tmp_path):

@@ -9,13 +9,13 @@ import pandas as pd
 import pytest
 
 from bayes_sd import BayesSDWarning, Fit, InputError, storage
+from bayes_sd.cases.table import complete_cases, with_entries
 from bayes_sd.catalogue import Catalogue, load_catalogue
 from bayes_sd.files import MODELS_DIR
 from bayes_sd.law.rounds import geometric
 from bayes_sd.model.published import kind_of
 from bayes_sd.model.thresholds import RULES
 from bayes_sd.prediction.acceptance import survival_at
-from bayes_sd.prediction.cases import complete_cases, with_entries
 from bayes_sd.prediction.draws import Draws
 from bayes_sd.prediction.lost_hits import lost_share
 from bayes_sd.servers.versions import NEWEST, has_method

@@ -148,7 +148,7 @@ def test_a_limit_on_length_rejects_only_if_the_user_set_it():
 
 def test_nothing_is_promised_above_a_clients_limit():
     posterior = known_posterior(Server(speculators=()), doubt=0.03)
-    (label,) = posterior.reach["deployments"]
+    (label,) = posterior.measured_range["deployments"]
     held = finding(CLIENT_LIMIT, label, [0], {"least_rps": 6, "most_rps": 6})
     fit = Fit(replace(posterior, findings=[held], runs=posterior.runs.assign(achieved_rps=6.0)))
     assert Fit(posterior).recommend(rps=15, **PLAIN).best is not None

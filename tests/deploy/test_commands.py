@@ -12,10 +12,10 @@ from click.testing import CliRunner
 
 import bayes_sd
 from bayes_sd import BayesSDWarning, Fit, InputError, storage
+from bayes_sd.cases.table import complete_cases
 from bayes_sd.catalogue import load_catalogue
 from bayes_sd.cli import main
 from bayes_sd.decisions.launching import Launcher
-from bayes_sd.prediction.cases import complete_cases
 from bayes_sd.servers.versions import defaults_of, has_method
 from tests.deploy.vllm_rules import ENTRIES, check_that_it_starts, parsed
 from tests.known import Server, Speculator, known_fit, known_posterior

@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 
 from bayes_sd import Fit, InputError, storage
+from bayes_sd.cases.table import complete_cases
 from bayes_sd.catalogue import load_catalogue
 from bayes_sd.decisions.launching import Launcher
-from bayes_sd.prediction.cases import complete_cases
 from bayes_sd.servers.layouts import legal_layouts
 from tests.deploy.cases import setup_for, setups_for
 from tests.deploy.manifests import pools

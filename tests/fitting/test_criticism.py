@@ -131,7 +131,7 @@ def warned(question):
 @pytest.fixture(scope="module")
 def doubtful():
     posterior = known_posterior(Server(speculators=()), Server(hardware="H200", speculators=()), doubt=0.02)
-    label = next(iter(posterior.reach["deployments"]))
+    label = next(iter(posterior.measured_range["deployments"]))
     return Fit(replace(posterior, findings=[finding("too slow", label, [0, 1], {"usual": 9})]))
 
 

@@ -11,8 +11,8 @@ from bayes_sd.fitting.extensions import coords_of
 from bayes_sd.fitting.problem import pymc_model
 from bayes_sd.law.load import variability
 from bayes_sd.model import draws_at_runs
+from bayes_sd.model.measured_range import measured_range_of
 from bayes_sd.model.priors import Priors, default_priors
-from bayes_sd.model.reach import reach_of
 from bayes_sd.posterior import Variable
 from bayes_sd.prediction.draws import Draws
 from bayes_sd.prediction.outcome import Load, Outcome, Predictor
@@ -83,7 +83,7 @@ def test_prediction_equals_the_likelihoods_mean_on_the_fitted_runs():
         },
         cells=design.cells,
         priors=Priors(entries | {name: {"median": 1e-12} for name in doubts}),
-        reach=reach_of(problem.runs, problem.setups, screened) | {"fill": 1.0},
+        measured_range=measured_range_of(problem.runs, problem.setups, screened) | {"fill": 1.0},
     )
     predictor, fitted = Predictor(posterior, DRAWS), list(draws_at_runs.at_draws(design, variables))
     latency, ttft = (

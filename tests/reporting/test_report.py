@@ -111,7 +111,7 @@ def test_the_runs_have_one_story_and_no_paths(tmp_path):
         "set aside",
         "it was cut off",
     ]
-    odd = finding(ODD_TTFT, next(iter(posterior.reach["deployments"])), [2], {"ratio": 5})
+    odd = finding(ODD_TTFT, next(iter(posterior.measured_range["deployments"])), [2], {"ratio": 5})
     posterior = replace(posterior, findings=[odd], notes=["Skipped /home/sender/bench/old.json: it is empty"])
     answer, page = written(Fit(posterior), tmp_path, draws=200)
     story = " ".join(page.select_one("#runs").text.split())

@@ -8,9 +8,9 @@ from bayes_sd import read_runs
 from bayes_sd.catalogue import load_catalogue
 from bayes_sd.errors import BayesSDWarning, InputError
 from bayes_sd.model.priors import default_priors
-from bayes_sd.model.screening import screen
 from bayes_sd.model.setups import setups_of
 from bayes_sd.runs import validate_runs
+from bayes_sd.screening.operating_points import screen
 from tests.simulator import Engine, Requests, Traffic, phase_costs, simulate
 
 RUN = {"model": "Qwen3-8B", "hardware": "H100", "input_tokens": 300, "output_tokens": 101}

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::bayes_sd.BayesSDWarning")
 
 @pytest.fixture(scope="module")
 def fit():
-    return known_fit(Server(), Server(hardware="H200"), doubt=0.01, noise=0.02)
+    return known_fit(Server(), Server(hardware="H200"), latency_sd=0.01, noise=0.02)
 
 
 def simulated_again(fit, seed):
@@ -77,7 +77,7 @@ def on(*engines, **columns):
         Server(columns={"engine": engine} | columns, costs={"c1_verify": 0.008 * 1.1**age}, speculators=())
         for age, engine in enumerate(engines)
     ]
-    return known_fit(*servers, doubt=0.01, noise=0.02)
+    return known_fit(*servers, latency_sd=0.01, noise=0.02)
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,8 @@ from bayes_sd.catalogue import load_catalogue
 from bayes_sd.cli import main
 from bayes_sd.files import DATA_DIR
 from bayes_sd.model.priors import default_priors
-from bayes_sd.model.screening import screen
 from bayes_sd.model.setups import setups_of
+from bayes_sd.screening.operating_points import screen
 from bayes_sd.validation.least_squares import least_squares_capacity, least_squares_latency
 from bayes_sd.validation.scores import compared, scores
 from bayes_sd.validation.splits import folds_of
@@ -92,7 +92,7 @@ def test_least_squares_recovers_an_exact_law():
 
 
 def test_a_prior_that_saw_the_runs_is_not_used(runs):
-    given, earlier = [], Path(__file__).parents[1] / "format_3" / "fit.nc"
+    given, earlier = [], Path(__file__).parents[1] / "format_4" / "fit.nc"
 
     class WithoutFitting(ThreadPoolExecutor):
         def submit(self, run, fold):

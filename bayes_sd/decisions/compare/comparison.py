@@ -1,4 +1,4 @@
-"""Hardware, engines, precisions or drafters side by side, draw by draw so that shared doubt cancels."""
+"""Hardware, engines, precisions or drafters side by side, draw by draw so that shared uncertainty cancels."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bayes_sd.cases.filling import LOAD_COLUMNS
+from bayes_sd.cases.hardware import require_figures
+from bayes_sd.cases.table import Cases, crossed, without_load
 from bayes_sd.decisions.answers import as_plain_dict, columns_of
 from bayes_sd.decisions.compare import comparison_text
 from bayes_sd.decisions.compare.comparison_tables import Tables
@@ -21,10 +24,7 @@ from bayes_sd.errors import Detail, InputError
 from bayes_sd.law.load import variability
 from bayes_sd.posterior import Posterior
 from bayes_sd.prediction.acceptance_origin import acceptance_origin
-from bayes_sd.prediction.cases import Cases, crossed, without_load
 from bayes_sd.prediction.caveats import caveats, drafter_warnings
-from bayes_sd.prediction.filling import LOAD_COLUMNS
-from bayes_sd.prediction.hardware import require_figures
 from bayes_sd.prediction.outcome import Load
 from bayes_sd.runs import CASE_COLUMNS, validate_cases
 

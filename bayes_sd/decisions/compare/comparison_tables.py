@@ -88,7 +88,7 @@ class Tables:
         return pd.DataFrame(rows, columns=_CROSSOVER_COLUMNS)
 
     def phases(self, amount: float) -> pd.DataFrame:
-        """Noise between runs belongs to no phase, so this holds only the doubt about the costs."""
+        """Noise between runs belongs to no phase, so this holds only the uncertainty about the costs."""
         race = Race(self.race.sides, self.race.kind, new_run=False)
         outcomes = zip(race.sides, race.outcomes(np.array([amount])), strict=True)
         each = [phases_of(side.predictor, outcome) for side, outcome in outcomes]

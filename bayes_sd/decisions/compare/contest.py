@@ -7,7 +7,7 @@ import numpy as np
 
 from bayes_sd.decisions.compare.sides import Side
 from bayes_sd.law.load import in_flight_at
-from bayes_sd.model.reach import measured_range
+from bayes_sd.model.measured_range import bounds_of
 from bayes_sd.prediction.curves import Curve
 from bayes_sd.prediction.outcome import Load, Outcome, capacity
 
@@ -63,7 +63,7 @@ class Race:
 
     def outcomes(self, amounts: np.ndarray) -> list[Outcome]:
         # Each fit's benchmarks drained by their own share; the sides must run the same batch.
-        fills = [side.posterior.reach["fill"] if self.kind.closed else 1.0 for side in self.sides]
+        fills = [side.posterior.measured_range["fill"] if self.kind.closed else 1.0 for side in self.sides]
         return [
             Outcome(side.predictor, curve, self.kind._replace(amounts=amounts * fills[0] / fill))
             for side, curve, fill in zip(self.sides, self.curves, fills, strict=True)
@@ -97,7 +97,7 @@ class Race:
         """One that every measured side sustains with ease, in the middle of the measured batches."""
 
         def own(side: Side, curve: Curve) -> float:
-            low, high = measured_range(side.posterior.reach, side.setup, "batch")
+            low, high = bounds_of(side.posterior.measured_range, side.setup, "batch")
             batch = min(
                 max(math.sqrt(low * high), _MODERATE_BATCH), max(np.median(curve.cap) / 2, _LEAST_BATCH)
             )

@@ -4,7 +4,7 @@ import itertools
 
 from bayes_sd.decisions.compare.sides import ABOUT_DRAFTING, Side, as_words, differing_columns, own_columns
 from bayes_sd.errors import Detail
-from bayes_sd.model.reach import PARTS, SPEED_SETTINGS
+from bayes_sd.model.measured_range import PARTS, SPEED_SETTINGS
 
 _WORDS = {"gpus": "number of GPUs", "method": "speculation method"}
 
@@ -68,5 +68,5 @@ def confounding(sides: list[Side], varied: list[str]) -> list[str]:
 
 def _measured_with(side: Side, part: str, other: str) -> set[str]:
     own = getattr(side.setup.deployment, part)
-    deployments = side.posterior.reach["deployments"].values()
+    deployments = side.posterior.measured_range["deployments"].values()
     return {parts[other] or "none stated" for parts in deployments if parts[part] == own}

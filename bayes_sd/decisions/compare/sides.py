@@ -8,11 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayes_sd.errors import InputError
-from bayes_sd.model.reach import PARTS, SPEED_SETTINGS
-from bayes_sd.model.setups import Setup
-from bayes_sd.posterior import Posterior
-from bayes_sd.prediction.cases import (
+from bayes_sd.cases.filling import Filler
+from bayes_sd.cases.table import (
     Cases,
     check_one_precision,
     complete_cases,
@@ -21,8 +18,11 @@ from bayes_sd.prediction.cases import (
     stated,
     without_load,
 )
+from bayes_sd.errors import InputError
+from bayes_sd.model.measured_range import PARTS, SPEED_SETTINGS
+from bayes_sd.model.setups import Setup
+from bayes_sd.posterior import Posterior
 from bayes_sd.prediction.caveats import extrapolations
-from bayes_sd.prediction.filling import Filler
 from bayes_sd.prediction.outcome import Predictor
 from bayes_sd.runs import CASE_COLUMNS, read_table
 from bayes_sd.runs.columns import ACCEPTANCE_COLUMNS, REQUEST_COLUMNS, canonical_value
@@ -71,7 +71,7 @@ class Side:
         """Whether the fit's own runs include this deployment, but with other drafters or none."""
         return (
             not self.measured
-            and self.setup.deployment.label in self.posterior.reach["deployments"]
+            and self.setup.deployment.label in self.posterior.measured_range["deployments"]
             and not self.posterior.runs.empty
         )
 

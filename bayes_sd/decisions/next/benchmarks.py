@@ -97,14 +97,12 @@ def simulated(
     latency = finite(outcome, "latency")
     figures: dict[str, tuple[np.ndarray, np.ndarray | float]] = {"latency": (np.log(latency), scale["run"])}
     for metric in sorted(set(metrics) - {"latency", "batch"}):
-        doubt: np.ndarray | float = _LEAST_NOISE
+        sd: np.ndarray | float = _LEAST_NOISE
         if "_p" in metric:
-            doubt = np.hypot(doubt, np.sqrt(np.mean(predictor.posterior.spread[metric]["noise"])))
+            sd = np.hypot(sd, np.sqrt(np.mean(predictor.posterior.spread[metric]["noise"])))
         if metric.startswith("ttft"):
-            doubt = np.hypot(
-                np.hypot(doubt, scale["ttft"]), RULES.closed_ttft_sd if load.closed else RULES.ttft_sd
-            )
-        figures[metric] = np.log(finite(outcome, metric) / latency), doubt
+            sd = np.hypot(np.hypot(sd, scale["ttft"]), RULES.closed_ttft_sd if load.closed else RULES.ttft_sd)
+        figures[metric] = np.log(finite(outcome, metric) / latency), sd
     if "batch" in metrics and load.closed:
         figures["batch"] = np.log(outcome.running), _BATCH_NOISE
     if setup.stated_survival() is None:

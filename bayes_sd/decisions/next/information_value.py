@@ -20,7 +20,7 @@ WORTH_PROVING = 0.05
 _LEAST_GAIN = 0.2
 # A margin, in standard deviations, that no result can overturn.
 _BEYOND_DOUBT = 40.0
-# Only this many of the benchmarks that explain most, for each kind of doubt, are played through.
+# Only this many of the benchmarks that explain most, for each kind of uncertainty, are played through.
 _SHORTLIST = 20
 # The directions that hold nearly all of the signal, the rows that find each, and the draws that each needs.
 _DIRECTIONS, _ROWS_FOR_EACH, _DRAWS_FOR_EACH = 40, 10, 20
@@ -51,7 +51,7 @@ class Stakes:
 
     @cached_property
     def _margins(self) -> np.ndarray:
-        """Normal scores that are positive where the promise holds, whatever the shape of the doubt."""
+        """Normal scores that are positive where the promise holds, whatever the shape of the uncertainty."""
         count, chances = self.promised.shape[1], (self.promised <= 1).mean(axis=1, keepdims=True)
         scores = -ndtri((self.promised.argsort(axis=1).argsort(axis=1) + 0.5) / count)
         return scores + np.clip(ndtri(chances), -_BEYOND_DOUBT, _BEYOND_DOUBT)

@@ -32,7 +32,7 @@ from bayes_sd.decisions.sentences import chance, percent
 from bayes_sd.decisions.slo import time_metric
 from bayes_sd.display import Displayed, View
 from bayes_sd.errors import Detail, InputError
-from bayes_sd.model.reach import SPEED_SETTINGS
+from bayes_sd.model.measured_range import SPEED_SETTINGS
 from bayes_sd.prediction.acceptance_origin import acceptance_origin
 from bayes_sd.prediction.bands import shown_columns
 from bayes_sd.prediction.caveats import caveats

@@ -15,8 +15,8 @@ from bayes_sd.prediction.bands import quantiles
 
 _MOST_SETUPS, _MOST_OPTIONS = 24, 96
 _NEED_LEVELS = [0.02, 0.15, 0.35, 0.55, 0.75, 0.9, 0.97]
-# A choice made under doubt takes more replicas than the draw needs, so each count gets this share of its
-# setup's wins.
+# A choice made under uncertainty takes more replicas than the draw needs, so each count gets this share of
+# its setup's wins.
 _SHARED_WINS = 0.25
 
 

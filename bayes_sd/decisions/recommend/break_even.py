@@ -55,7 +55,7 @@ def paying_loads(predictor: Predictor, setup: Setup, kind: Load) -> tuple[np.nda
     on, off = (predictor.curve(side, new_run=False) for side in (setup, without_speculation(setup)))
     if not kind.closed:
         return _paying_rates(on, off, kind)
-    ladder = BATCHES / predictor.posterior.reach["fill"]
+    ladder = BATCHES / predictor.posterior.measured_range["fill"]
     slow, quick = (
         Outcome(predictor, side, kind._replace(amounts=ladder)).metric("latency") for side in (off, on)
     )

@@ -1,4 +1,4 @@
-"""A recommendation in the user's words: the choice, why the others lost, and what doubt costs."""
+"""A recommendation in the user's words: the choice, why the others lost, and what uncertainty costs."""
 
 import math
 from collections.abc import Sequence

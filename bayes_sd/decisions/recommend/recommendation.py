@@ -99,13 +99,16 @@ class Recommendation(Displayed):
 
     @cached_property
     def doubt(self) -> dict[str, Any] | None:
-        """What doubt costs, and the most useful run. It takes a moment, so it waits until it is asked for."""
-        from bayes_sd.decisions.next.doubt import price_of_doubt
+        """What uncertainty costs, and the most useful run.
+
+        It takes a moment, so it waits until it is asked for.
+        """
+        from bayes_sd.decisions.next.cost_of_uncertainty import cost_of_uncertainty
 
         if self._grounds is None or not self._grounds.question.has_load:
             return None
         question, goal, replicas, ranked, _ = self._grounds
-        found = price_of_doubt(question, ranked, goal, auto=is_auto(replicas))
+        found = cost_of_uncertainty(question, ranked, goal, auto=is_auto(replicas))
         found["cost"] *= self.candidates.cost.iloc[0] / ranked.cost.iloc[0]  # a batch job's is of tokens
         if self.limited_by == CLIENT_LIMIT:
             return found | {"run": None, "text": "Only runs without the client's limit can show more."}

@@ -155,7 +155,7 @@ class _Rows:
             **{f"latency_s_{part}": value for part, value in point.latency.items()},
         }
         if choice.by_token:
-            rate = max(amounts[0] * question.posterior.reach["fill"], 1.0) / point.latency["median"]
+            rate = max(amounts[0] * question.posterior.measured_range["fill"], 1.0) / point.latency["median"]
             of_tokens = token_cost(choice.cost / choice.replicas, rate * setup.output_tokens)
             case |= {"ranked_by": TOKEN_COST, TOKEN_COST: of_tokens}
         row = pd.Series(case)

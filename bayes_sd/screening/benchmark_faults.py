@@ -38,8 +38,8 @@ _REASONS = {
 }
 
 
-def without_slips(runs: pd.DataFrame, setups: list[Setup]) -> tuple[pd.DataFrame, np.ndarray]:
-    """The runs as the server met them, and each one's slip or ""."""
+def without_faults(runs: pd.DataFrame, setups: list[Setup]) -> tuple[pd.DataFrame, np.ndarray]:
+    """The runs as the server met them, and each one's fault or ""."""
     latency, stall = _latency(runs), runs.ttft_s - runs.ttft_p50_s
     stalled = _stalled(runs, setups, latency)
     held = _held_back(runs, setups, latency) & ~stalled
@@ -56,28 +56,30 @@ def without_slips(runs: pd.DataFrame, setups: list[Setup]) -> tuple[pd.DataFrame
     return mended, np.select([stalled, held], [STALL, CLIENT_LIMIT], "")
 
 
-def with_slips(screened: pd.DataFrame, slips: np.ndarray) -> pd.DataFrame:
+def with_faults(screened: pd.DataFrame, faults: np.ndarray) -> pd.DataFrame:
     """What screening made of the mended runs. Their percentiles are not those of the load they name."""
-    slipped = slips != ""
+    is_faulty = faults != ""
     return screened.assign(
-        slip=slips,
-        reason=screened.reason.mask(screened.reason == "", [_REASONS.get(slip, "") for slip in slips]),
-        doubt=np.hypot(screened.doubt, _STALL_SD * (slips == STALL)),
-        ttft=screened.ttft.mask(slips == CLIENT_LIMIT),
-        steady=screened.steady & ~slipped,
+        fault=faults,
+        reason=screened.reason.mask(screened.reason == "", [_REASONS.get(fault, "") for fault in faults]),
+        latency_sd=np.hypot(screened.latency_sd, _STALL_SD * (faults == STALL)),
+        ttft=screened.ttft.mask(faults == CLIENT_LIMIT),
+        steady=screened.steady & ~is_faulty,
     )
 
 
-def slip_findings(runs: pd.DataFrame, setups: list[Setup], screened: pd.DataFrame) -> list[Finding]:
-    rows = np.flatnonzero(screened.slip != "")
+def fault_findings(runs: pd.DataFrame, setups: list[Setup], screened: pd.DataFrame) -> list[Finding]:
+    rows = np.flatnonzero(screened.fault != "")
     labels = np.array([setups[row].deployment.label for row in rows], dtype=str)
     found = []
-    for (label, slip), some in runs.iloc[rows].assign(row=rows).groupby([labels, screened.slip.values[rows]]):
-        if slip == STALL:
+    for (label, fault), some in (
+        runs.iloc[rows].assign(row=rows).groupby([labels, screened.fault.values[rows]])
+    ):
+        if fault == STALL:
             figures = {"ratio": (some.ttft_s / some.ttft_p50_s).max()}
         else:
             figures = {"least_rps": some.achieved_rps.min(), "most_rps": some.achieved_rps.max()}
-        found.append(finding(slip, label, some.row, figures))
+        found.append(finding(fault, label, some.row, figures))
     return found
 
 

@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from bayes_sd.cases.hardware import ask_if_mistyped
+from bayes_sd.cases.similar_runs import SETTING_DEFAULTS, SimilarRuns, is_measured, measured_like
 from bayes_sd.catalogue import model_basename
 from bayes_sd.errors import Assumption, InputError
-from bayes_sd.model.reach import SPEED_SETTINGS
+from bayes_sd.model.measured_range import SPEED_SETTINGS
 from bayes_sd.posterior import Posterior
-from bayes_sd.prediction.hardware import ask_if_mistyped
-from bayes_sd.prediction.lengths import is_measured, measured_like
-from bayes_sd.prediction.similar_runs import SETTING_DEFAULTS, SimilarRuns
 from bayes_sd.runs.columns import (
     ACCEPTANCE_COLUMNS,
     LAYOUT_COLUMNS,

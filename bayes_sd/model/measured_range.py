@@ -17,7 +17,7 @@ from bayes_sd.runs.columns import LAYOUT_COLUMNS, POOL_COLUMNS
 # "workloads": see `_workloads`.
 # "token_budget": by deployment, where its runs needed more than the default.
 # "filled": the deployments that were seen at their cap.
-Reach = dict[str, Any]
+MeasuredRange = dict[str, Any]
 
 EVERYTHING = "*"
 DIRECTIONS = ("batch", "k", "input_tokens", "output_tokens")
@@ -29,7 +29,7 @@ SPEED_SETTINGS = (
 )
 
 
-def reach_of(runs: pd.DataFrame, setups: list[Setup], screened: pd.DataFrame) -> Reach:
+def measured_range_of(runs: pd.DataFrame, setups: list[Setup], screened: pd.DataFrame) -> MeasuredRange:
     """From the runs that were not set aside."""
     seen: dict[str, list[tuple[float, ...]]] = defaultdict(list)
     for setup, batch in zip(setups, screened.batch, strict=True):
@@ -94,15 +94,17 @@ def _fill(runs: pd.DataFrame, screened: pd.DataFrame) -> float:
     return float((screened.batch / runs.concurrency)[drained].median()) if drained.any() else 1.0
 
 
-def measured_range(reach: Reach, setup: Setup, direction: str) -> list[float]:
+def bounds_of(measured_range: MeasuredRange, setup: Setup, direction: str) -> list[float]:
     """On the setup's own drafter or deployment if that was measured, and otherwise on any."""
     owner = setup.drafter if direction == "k" and setup.drafter else setup.deployment
-    bounds: list[float] = reach["ranges"].get(owner.label, reach["ranges"][EVERYTHING])[direction]
+    bounds: list[float] = measured_range["ranges"].get(owner.label, measured_range["ranges"][EVERYTHING])[
+        direction
+    ]
     return bounds
 
 
-def doublings_beyond(reach: Reach, setup: Setup, direction: str) -> float:
+def doublings_beyond(measured_range: MeasuredRange, setup: Setup, direction: str) -> float:
     """Signed: negative below the measured range, and 0 inside it."""
     shift = 1 if direction == "k" else 0
-    value, (low, high) = getattr(setup, direction), measured_range(reach, setup, direction)
+    value, (low, high) = getattr(setup, direction), bounds_of(measured_range, setup, direction)
     return math.log2((value + shift) / (min(max(value, low), high) + shift))

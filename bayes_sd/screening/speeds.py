@@ -11,6 +11,7 @@ from bayes_sd.law.latency import COSTS, TERM_OF_COST, Terms, latency
 from bayes_sd.model.findings import (
     HIDDEN_HITS,
     ODDLY_FAST,
+    SET_ASIDE,
     TOO_FAST,
     TOO_LARGE,
     TOO_SLOW,
@@ -20,7 +21,6 @@ from bayes_sd.model.findings import (
 )
 from bayes_sd.model.ideal import Ideal
 from bayes_sd.model.priors import default_priors
-from bayes_sd.model.screening import SET_ASIDE
 from bayes_sd.model.setups import Setup
 from bayes_sd.servers import footprint
 
@@ -99,9 +99,9 @@ def _weighed(screened: pd.DataFrame, findings: list[Finding]) -> pd.DataFrame:
     return screened.assign(
         impossible=impossible,
         reason=screened.reason.where(is_plain, [_REASONS.get(each, "") for each in cause]),
-        doubt=np.where(impossible, _UNKNOWN_SD, np.hypot(screened.doubt, sd)),
+        latency_sd=np.where(impossible, _UNKNOWN_SD, np.hypot(screened.latency_sd, sd)),
         ttft=screened.ttft.where(is_plain),
-        ttft_doubt=np.hypot(screened.ttft_doubt, sd),
+        ttft_sd=np.hypot(screened.ttft_sd, sd),
         steady=screened.steady & is_plain,
         feedback=screened.feedback.mask(impossible, 0.0),
         running=screened.running.mask(impossible, 1.0),

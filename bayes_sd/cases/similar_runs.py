@@ -1,5 +1,6 @@
 """Narrowing a fit's runs to those like a case, and the values that those have."""
 
+import math
 from collections.abc import Iterable, Mapping
 from functools import cache, partial
 from typing import Any
@@ -8,14 +9,15 @@ import numpy as np
 import pandas as pd
 
 from bayes_sd.catalogue import Catalogue
-from bayes_sd.model.reach import PARTS
-from bayes_sd.model.screening import SET_ASIDE
+from bayes_sd.model.findings import SET_ASIDE
+from bayes_sd.model.measured_range import PARTS
 from bayes_sd.posterior import Posterior
-from bayes_sd.prediction.lengths import SAME_LENGTH
 from bayes_sd.runs import CASE_COLUMNS
 from bayes_sd.runs.columns import TEXT_COLUMNS
 from bayes_sd.servers.spec import own_precision
 
+# Lengths within this ratio count as one.
+SAME_LENGTH = 1.15
 # What a blank means, in the settings whose default is the same everywhere.
 SETTING_DEFAULTS: dict[str, Any] = {"kv_cache_dtype": "auto", "eager": 0.0, "pipeline_parallel": 1.0}
 SETTING_DEFAULTS |= dict.fromkeys(("data_parallel", "prefill_data_parallel"), 1.0)
@@ -37,7 +39,7 @@ class SimilarRuns:
         self.key = cache(partial(spelling, posterior.catalogue))
         self._texts = {*TEXT_COLUMNS, *posterior.by}
         if posterior.runs.empty:
-            runs = pd.DataFrame(posterior.reach["deployments"].values())[list(PARTS)]
+            runs = pd.DataFrame(posterior.measured_range["deployments"].values())[list(PARTS)]
         else:
             kept = posterior.screened.status != SET_ASIDE
             runs = _spelled_out(posterior.runs[kept], posterior.catalogue)
@@ -94,3 +96,26 @@ def _spelled_out(runs: pd.DataFrame, catalogue: Catalogue) -> pd.DataFrame:
     return runs.assign(
         stated_precision=stated, precision=runs.precision.where(stated, runs.model.map(own)), **filled
     )
+
+
+def measured_like(
+    posterior: Posterior, workload: str, side: str, lengths: dict[str, float]
+) -> dict[str, Any]:
+    """The record of `measured_range["workloads"]` that is nearest in one side's length, with its `distance`,
+    or {}.
+    """
+
+    def distance(record: dict[str, Any], side: str) -> float:
+        low, high = record[f"{side}_tokens"]
+        return abs(math.log(min(max(lengths[side], low), high) / lengths[side]))
+
+    found = [
+        record | {"distance": distance(record, side), "rank": sum(distance(record, each) for each in lengths)}
+        for record in posterior.measured_range["workloads"]
+        if record["workload"].lower() == workload.lower()
+    ]
+    return min(found, key=lambda one: (not is_measured(one), one["rank"]), default={})
+
+
+def is_measured(record: dict[str, Any]) -> bool:
+    return bool(record) and record["distance"] < math.log(SAME_LENGTH)

@@ -2,9 +2,9 @@
 
 import json
 
+from bayes_sd.cases.similar_runs import spelling
 from bayes_sd.errors import InputError
 from bayes_sd.posterior import Posterior
-from bayes_sd.prediction.similar_runs import spelling
 
 
 def ask_if_mistyped(posterior: Posterior, hardware: str) -> None:
@@ -25,7 +25,7 @@ def require_figures(posterior: Posterior, hardware: str) -> None:
 
 def _is_known(posterior: Posterior, hardware: str) -> bool:
     catalogue = posterior.catalogue
-    measured = (each["hardware"] for each in posterior.reach["deployments"].values())
+    measured = (each["hardware"] for each in posterior.measured_range["deployments"].values())
     key = spelling(catalogue, "hardware", hardware)
     return bool(catalogue.gpu(hardware)) or any(spelling(catalogue, "hardware", m) == key for m in measured)
 

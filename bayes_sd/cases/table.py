@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bayes_sd.cases.filling import LOAD_COLUMNS, Filler
+from bayes_sd.cases.similar_runs import spelling
 from bayes_sd.catalogue import Catalogue
 from bayes_sd.catalogue.lookup import Source
 from bayes_sd.errors import InputError, warn
 from bayes_sd.model.setups import DRAFTER_COLUMNS
 from bayes_sd.posterior import Posterior
-from bayes_sd.prediction.filling import LOAD_COLUMNS, Filler
-from bayes_sd.prediction.similar_runs import spelling
 from bayes_sd.runs import CASE_COLUMNS, read_table, validate_cases
 from bayes_sd.runs.cells import as_text
 from bayes_sd.runs.columns import TEXT_COLUMNS
@@ -147,7 +147,7 @@ def with_entries(posterior: Posterior, sources: Source | Iterable[Source] | None
     if not given:
         return posterior
     old, new = posterior.catalogue, posterior.catalogue.extended(*given)
-    for target in posterior.reach["deployments"].values() if len(posterior.runs) else ():
+    for target in posterior.measured_range["deployments"].values() if len(posterior.runs) else ():
         for name, find in ((target["model"], Catalogue.llm), (target["hardware"], Catalogue.gpu)):
             if find(old, name) != find(new, name):
                 raise InputError(

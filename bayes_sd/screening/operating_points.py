@@ -6,12 +6,11 @@ import numpy as np
 import pandas as pd
 
 from bayes_sd.law.load import batch_seen, variability
-from bayes_sd.model.prefill_load import prompt_cvs, token_budgets
+from bayes_sd.model.findings import SATURATED, SET_ASIDE, USED
 from bayes_sd.model.setups import Setup
-from bayes_sd.model.slips import with_slips, without_slips
 from bayes_sd.model.thresholds import RULES
-
-USED, SATURATED, SET_ASIDE = "used", "saturated", "set aside"
+from bayes_sd.screening.benchmark_faults import with_faults, without_faults
+from bayes_sd.screening.prefill_load import prompt_cvs, token_budgets
 
 _NUDGE = 1e-6  # for a slope by finite differences
 _TINY = 1e-9
@@ -20,18 +19,18 @@ _TINY = 1e-9
 def screen(runs: pd.DataFrame, setups: list[Setup]) -> pd.DataFrame:
     """For each run its `status` and `reason`, and the observation that the likelihood takes from it.
 
-    `latency` at `batch` is the operating point, with `doubt` for how it had to be derived. `feedback` is
+    `latency` at `batch` is the operating point, with `latency_sd` for how it had to be derived. `feedback` is
     d log batch / d log latency. `running` is the batch that was being served, and `at_cap` says that
-    requests queued behind it. `slip` names a fault of the benchmark that was taken out first. `decoding` is
+    requests queued behind it. `fault` names a fault of the benchmark that was taken out first. `decoding` is
     observed in place of the latency, where a run gives only TPOT.
     """
-    mended, slips = without_slips(runs, setups)
-    return with_slips(_screened(mended, setups), slips)
+    mended, faults = without_faults(runs, setups)
+    return with_faults(_screened(mended, setups), faults)
 
 
 def _screened(runs: pd.DataFrame, setups: list[Setup]) -> pd.DataFrame:
-    latency, doubt = _mean_latency(runs, [setup.request_label for setup in setups])
-    ttft, ttft_doubt = _mean_ttft(runs, latency)
+    latency, latency_sd = _mean_latency(runs, [setup.request_label for setup in setups])
+    ttft, ttft_sd = _mean_ttft(runs, latency)
     closed = (runs.arrivals == "closed").to_numpy()
     offered, achieved, concurrency = (
         runs[name].to_numpy() for name in ("rps", "achieved_rps", "concurrency")
@@ -122,28 +121,30 @@ def _screened(runs: pd.DataFrame, setups: list[Setup]) -> pd.DataFrame:
     closed_batch = np.where(
         wave, np.maximum(closed_batch, RULES.least_wave_batch * concurrency), closed_batch
     )
-    doubt = np.where(wave, np.hypot(doubt, RULES.wave_sd * (1 - in_flight / concurrency)), doubt)
+    latency_sd = np.where(
+        wave, np.hypot(latency_sd, RULES.wave_sd * (1 - in_flight / concurrency)), latency_sd
+    )
     steady = (status == USED) & ~cut_off & ~wave
     batch = np.where(
         saturated, np.maximum(throughput * service, 1), np.where(closed, closed_batch, open_batch)
     )
     decoding = ((runs.output_tokens - 1) * runs.tpot_s.fillna(runs.tpot_p50_s)).to_numpy()
-    decoding = np.where(steady & (decoding > 0) & (doubt == RULES.from_tpot_sd), decoding, np.nan)
-    doubt = np.where(decoding > 0, np.where(closed, RULES.decoding_sd, RULES.tpot_batch_sd), doubt)
+    decoding = np.where(steady & (decoding > 0) & (latency_sd == RULES.from_tpot_sd), decoding, np.nan)
+    latency_sd = np.where(decoding > 0, np.where(closed, RULES.decoding_sd, RULES.tpot_batch_sd), latency_sd)
     decoding = np.where(has_pools & steady & (ttft < latency), latency - ttft, decoding)
-    doubt = np.where((decoding > 0) & runs.tpot_s.isna(), np.hypot(doubt, RULES.from_median_sd), doubt)
+    latency_sd = np.where(
+        (decoding > 0) & runs.tpot_s.isna(), np.hypot(latency_sd, RULES.from_median_sd), latency_sd
+    )
     screened = pd.DataFrame(
         {
             "status": status,
             "reason": reason,
             "latency": np.where(saturated, service, latency),
-            "doubt": np.hypot(doubt, RULES.saturated_sd * saturated),
+            "latency_sd": np.hypot(latency_sd, RULES.saturated_sd * saturated),
             "batch": batch,
             "feedback": np.where(closed | saturated, 0.0, (nudged / open_batch - 1) / _NUDGE),
             "ttft": np.where(steady & (ttft > 0), ttft, np.nan),
-            "ttft_doubt": np.hypot(
-                ttft_doubt, np.where(closed & (batch > 1), RULES.closed_ttft_sd, RULES.ttft_sd)
-            ),
+            "ttft_sd": np.hypot(ttft_sd, np.where(closed & (batch > 1), RULES.closed_ttft_sd, RULES.ttft_sd)),
             "running": np.where(
                 saturated & ~wave,
                 batch,
@@ -165,12 +166,14 @@ def _first_available(choices: list[tuple[pd.Series, float | pd.Series]]) -> tupl
     masks = [value.to_numpy() > 0 for value, _ in choices]
     return (
         np.select(masks, [value.to_numpy() for value, _ in choices], np.nan),
-        np.select(masks, [np.asarray(doubt) for _, doubt in choices], 0.0),
+        np.select(masks, [np.asarray(sd) for _, sd in choices], 0.0),
     )
 
 
 def _mean_latency(runs: pd.DataFrame, workloads: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    """The mean from the most direct columns that a run has, and the log-scale doubt that this adds."""
+    """The mean from the most direct columns that a run has, and the standard deviation of its logarithm that
+    this adds.
+    """
     decoded = runs.output_tokens - 1
     z95, z99 = NormalDist().inv_cdf(0.95), NormalDist().inv_cdf(0.99)
     # Latency is taken to be log-normal across requests, with this sigma.

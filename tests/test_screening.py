@@ -4,11 +4,12 @@ import pytest
 
 from bayes_sd.catalogue import load_catalogue
 from bayes_sd.model.batch_cap import batch_cap, posterior_limits, prior_limits
+from bayes_sd.model.findings import SATURATED, SET_ASIDE, USED
 from bayes_sd.model.priors import default_priors
-from bayes_sd.model.screening import SATURATED, SET_ASIDE, USED, screen
 from bayes_sd.model.setups import setups_of
 from bayes_sd.runs import validate_runs
 from bayes_sd.runs.columns import TIME_COLUMNS
+from bayes_sd.screening.operating_points import screen
 from tests import simulator
 from tests.simulator import Engine, Requests, Traffic
 
@@ -85,8 +86,8 @@ def test_the_mean_latency_is_derived_from_other_results_within_its_doubt(columns
     run = sweep("closed", [8]).iloc[0]
     load = {"arrivals": "closed", "concurrency": 8, "output_tokens": 100, "output_tokens_sd": 30}
     found = screened(**load, **run[list(columns)])
-    assert found.latency == pytest.approx(run.latency_s, rel=0.03 + found.doubt)
-    assert (found.doubt > 0) == (columns != ("ttft_s", "tpot_s"))
+    assert found.latency == pytest.approx(run.latency_s, rel=0.03 + found.latency_sd)
+    assert (found.latency_sd > 0) == (columns != ("ttft_s", "tpot_s"))
 
 
 @pytest.mark.parametrize(

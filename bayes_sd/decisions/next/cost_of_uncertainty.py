@@ -1,4 +1,4 @@
-"""What doubt costs a recommendation, and the run that would remove most of it: a short form of `next`."""
+"""What uncertainty costs a recommendation, and the run that would remove most of it: a short form of `next`."""
 
 from itertools import islice, tee
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bayes_sd.cases.table import stated, without_load
 from bayes_sd.decisions.drafters import must_measure
 from bayes_sd.decisions.next.benchmarks import USUAL_TIMING, runs_for
 from bayes_sd.decisions.next.information_value import WORTH_PROVING, Outlook, at_best, helps, step_on, steps
@@ -13,7 +14,6 @@ from bayes_sd.decisions.next.stakes import contenders, stakes_of, with_possible_
 from bayes_sd.decisions.question import Question
 from bayes_sd.decisions.ranking import Goal, rank
 from bayes_sd.prediction.bands import shown_columns
-from bayes_sd.prediction.cases import stated, without_load
 
 # Beside today's choice, so many of the setups that win most draws are weighed.
 _RIVALS = 5
@@ -21,7 +21,9 @@ _RIVALS = 5
 _TOLERANCE, _RUNS = 0.01, 4
 
 
-def price_of_doubt(question: Question, ranked: pd.DataFrame, goal: Goal, *, auto: bool) -> dict[str, Any]:
+def cost_of_uncertainty(
+    question: Question, ranked: pd.DataFrame, goal: Goal, *, auto: bool
+) -> dict[str, Any]:
     """`cost` and `regret` are what very many runs should take off. `run` is None if they are not worth it."""
     judge, setups, top = question.judge, question.candidates.setups, ranked.iloc[0]
     wins = ranked.groupby("setup", sort=False).p_best.sum()

@@ -1,0 +1,1 @@
+"""A question as the user gave it, completed from the runs of the fit."""

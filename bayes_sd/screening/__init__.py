@@ -1,0 +1,1 @@
+"""Before any fit: which runs are steady, and which contradict their hardware or each other."""
