@@ -180,7 +180,7 @@ def _checks(posterior: Posterior) -> pd.DataFrame:
         ("Independent draws (bulk ESS)", f"{verdict.ess_bulk:,.0f}", f"at least {LEAST_ESS}"),
         ("Independent draws in the tails (tail ESS)", f"{verdict.ess_tail:,.0f}", f"at least {LEAST_ESS}"),
         ("Times the sampler lost its way (divergences)", f"{verdict.divergences:,}", "none"),
-        ("MeasuredRange into the tails (E-BFMI)", f"{verdict.bfmi:.2f}", f"at least {LEAST_BFMI}"),
+        ("How well it explores the tails (E-BFMI)", f"{verdict.bfmi:.2f}", f"at least {LEAST_BFMI}"),
     ]
     return pd.DataFrame(rows, columns=["Check", "Found", "Needed"])
 
