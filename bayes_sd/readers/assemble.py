@@ -22,7 +22,7 @@ from bayes_sd.readers.repeats import repeated_runs
 from bayes_sd.runs import validation
 from bayes_sd.runs.review import Finding, Review
 from bayes_sd.runs.rules import read_capped_rates
-from bayes_sd.runs.server_settings import set_misfits_aside
+from bayes_sd.runs.server_settings import set_invalid_settings_aside
 from bayes_sd.runs.workloads import tell_workloads_apart
 
 
@@ -66,7 +66,7 @@ def read_runs(
         lines = skipped_lines(skipped, verbose=verbose) or ["there are no runs to read"]
         validation.raise_all(lines, *offer_starter(to_start, mappings))
     places = [place for item in inputs for place in item.places]
-    frame, set_aside = set_misfits_aside(stacked(inputs), places)
+    frame, set_aside = set_invalid_settings_aside(stacked(inputs), places)
     from_tools = np.array([owner.table is None for owner in owners])
     review = validation.examine(frame, places, catalogue, from_tools=from_tools)
     hints = [hint for item in inputs if item.table for hint in item.table.hints]

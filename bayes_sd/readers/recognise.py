@@ -29,9 +29,10 @@ from bayes_sd.readers.tools import (
     trtllm,
     vllm,
 )
-from bayes_sd.runs.cells import plain_spellings, tidy
+from bayes_sd.runs.cells import tidy
 from bayes_sd.runs.columns import RESULT_COLUMNS
 from bayes_sd.runs.header import Row
+from bayes_sd.runs.numbers import plain_spellings
 from bayes_sd.runs.reading import (
     BINARY_TABLE_STARTS,
     read_cells,
@@ -198,7 +199,7 @@ def _read_delimited(text: str, path: Path) -> Read:
 
 def _with_plain_numbers(rows: list[Row]) -> list[Row]:
     """A spreadsheet saves a tool's CSV again with its own decimal mark and thousands separators."""
-    plain = plain_spellings(cell for _, cells in rows for cell in cells)
+    plain = plain_spellings({cell for _, cells in rows for cell in cells})
     return [(number, [plain.get(cell, cell) for cell in cells]) for number, cells in rows]
 
 

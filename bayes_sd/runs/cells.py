@@ -15,6 +15,7 @@ from bayes_sd.files import encodable
 from bayes_sd.runs.columns import (
     FALSE_WORDS,
     NUMBER_COLUMNS,
+    SHARE_COLUMNS,
     SWITCH_COLUMNS,
     TEXT_COLUMNS,
     TRUE_WORDS,
@@ -22,6 +23,14 @@ from bayes_sd.runs.columns import (
     canonical_value,
     known_column,
     snake_case,
+)
+from bayes_sd.runs.numbers import (
+    AMBIGUITY,
+    AMBIGUOUS,
+    decimal_marks,
+    marks_if_thousands,
+    marks_if_unclear,
+    parse_number,
 )
 
 _BLANKS = frozenset(("", "-", "--", "–", "—", "na", "n/a", "n.a.", "#n/a", "nan", "null", "<na>"))
@@ -31,14 +40,6 @@ _WITH_UNIT = re.compile(r"(.*\d)\s*(ms|s|sec)", re.IGNORECASE)
 _SWITCH = dict.fromkeys(TRUE_WORDS, 1.0) | dict.fromkeys(FALSE_WORDS, 0.0)
 # As vLLM reads its arguments: 32k is 32,000 and 32K is 32,768.
 _MULTIPLES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
-# 1,234 and 1.234 are each a thousand in one country and about one in another.
-AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
-_WITH_DECIMAL_MARK = {
-    mark: re.compile(
-        rf"[+-]?(?:[1-9]\d{{0,2}}(?:[{group}\s'’]\d{{3}})+|\d+|(?=[{mark}]\d))(?:[{mark}]\d*)?(?:[eE][+-]?\d+)?",
-    )
-    for mark, group in (".,", ",.")
-}
 
 
 def tidy(frame: pd.DataFrame, source: str, *, every_column: bool = False) -> pd.DataFrame:
@@ -58,26 +59,62 @@ def tidy(frame: pd.DataFrame, source: str, *, every_column: bool = False) -> pd.
         if (name in NUMBER_COLUMNS or (every_column and name not in TEXT_COLUMNS and values.dtype == object))
         and values.dtype.kind not in "fiu"
     }
-    marks = {name: _decimal_marks(cells) for name, (_, cells) in typed.items()}
-    known = [marks[name] for name in typed if name in NUMBER_COLUMNS]
-    table_marks = set().union(*known) or set().union(*marks.values())
+    marks = _marks_by_column({name: cells for name, (_, cells) in typed.items()})
     for name, (codes, cells) in typed.items():
-        numbers = _numbers(cells, marks[name] or table_marks, name, units[name])
-        all_numbers = str not in set(map(type, numbers))
-        if name in NUMBER_COLUMNS or (all_numbers and not any(map(_is_label, cells))):
-            values = np.array([*numbers, math.nan], dtype=float if all_numbers else object)[codes]
-            columns[name] = pd.Series(values, index=frame.index, dtype=values.dtype)
+        numbers = _numbers(cells, marks[name], name, units[name])
+        if name in NUMBER_COLUMNS or (str not in map(type, numbers) and not any(map(_is_label, cells))):
+            columns[name] = _by_row(numbers, codes, frame.index)
+            if len(marks[name]) > 1:
+                _refuse_ambiguous(columns[name], name, source)
         else:
             columns[name] = columns[name].infer_objects()
-    for name in (name for name in columns if name not in typed and units[name] != 1):
-        columns[name] = columns[name].astype(float).map(lambda cell, name=name: _scaled(cell, units[name]))
-    for name in ("expert_parallel", "prefill_expert_parallel"):
-        # Where other engines' tables count the GPUs that share the experts, 1 means off.
-        if name in columns and columns[name].dtype.kind in "fiu" and (columns[name] > 1).any():
-            columns[name] = (columns[name] > 1).astype(float).where(columns[name].notna())
+    for heading, (name, per_unit) in zip(frame.columns, headings, strict=True):
+        columns[name] = _in_our_unit(columns[name], name, str(heading), 1 if name in typed else per_unit)
     # Positions, not labels, line the columns up: a user's index may repeat.
     aligned = {name: values.reset_index(drop=True) for name, values in columns.items()}
     return pd.DataFrame(aligned, index=pd.RangeIndex(len(frame))).set_axis(frame.index)
+
+
+def read_numbers(values: pd.Series, marks: set[str] | None = None) -> pd.Series:
+    """One column on its own, in which a cell that is no number stays text.
+
+    `marks` are the decimal marks of its table, which count if its own numbers do not show one.
+    """
+    if _has_no_text(values):
+        with suppress(OverflowError, TypeError):
+            return values.astype(float)
+    codes, cells = _distinct_cells(values)
+    marks = decimal_marks(cells) or marks or marks_if_unclear(cells)
+    return _by_row(_numbers(cells, marks, "rps", 1), codes, values.index)
+
+
+def marks_of_counts(values: pd.Series) -> set[str]:
+    """The decimal marks that a column of whole numbers implies, since 1.200 in it is a thousand and more."""
+    cells = [] if _has_no_text(values) else _distinct_cells(values)[1]
+    if all(str(cell).endswith((".000", ",000")) for cell in cells if cell):
+        return set()  # They may have been printed with three decimals.
+    return decimal_marks(cells) or marks_if_thousands(cells)
+
+
+def _has_no_text(values: pd.Series) -> bool:
+    return values.dtype.kind in "fiu" or pd.api.types.infer_dtype(values) in ("integer", "floating")
+
+
+def only_numbers(values: pd.Series) -> np.ndarray:
+    """A column whose numbers have been read, with NaN for the text that is left in it."""
+    numbers = values if values.dtype.kind in "fiu" else values.mask(values.map(type).eq(str))
+    return np.asarray(numbers.to_numpy(dtype=float, na_value=np.nan, copy=True))
+
+
+def _in_our_unit(values: pd.Series, column: Any, heading: str, per_unit: float) -> pd.Series:
+    is_numeric = values.dtype.kind in "fiu"
+    # Where other engines' tables count the GPUs that share the experts, 1 means off.
+    if column in ("expert_parallel", "prefill_expert_parallel") and is_numeric and (values > 1).any():
+        return (values > 1).astype(float).where(values.notna())
+    # Even under such a heading, a spreadsheet may keep 40% as 0.4.
+    if column in SHARE_COLUMNS and "%" in heading and is_numeric and (values > 1).any():
+        per_unit = 100
+    return values if per_unit == 1 else values.astype(float).map(lambda cell: _scaled(cell, per_unit))
 
 
 def _scaled(number: float, per_unit: float) -> float:
@@ -110,6 +147,18 @@ def _distinct_cells(values: pd.Series) -> tuple[np.ndarray, list[float | str]]:
     return codes, [cell if isinstance(cell, float) else _stripped(str(cell)) for cell in cells.tolist()]
 
 
+def _refuse_ambiguous(values: pd.Series, column: str, source: str) -> None:
+    """Validation comes too late: once the other cells are numbers, nothing shows that 1.234 is unclear."""
+    for row, cell in values.items():
+        if isinstance(cell, str) and AMBIGUOUS.fullmatch(cell):
+            raise InputError(f"{source} row {row}, column {column}: {cell!r} {AMBIGUITY}")
+
+
+def _by_row(numbers: list[float | str], codes: np.ndarray, index: pd.Index) -> pd.Series:
+    dtype = object if str in map(type, numbers) else float
+    return pd.Series(np.array([*numbers, math.nan], dtype=dtype)[codes], index, dtype)
+
+
 def _plain(cell: Any) -> float | str | None:
     if isinstance(cell, float | str):
         return cell
@@ -130,79 +179,54 @@ def _is_label(cell: float | str) -> bool:
     return isinstance(cell, str) and re.fullmatch(r"0\d+|\d{16,}", cell) is not None
 
 
-def _decimal_marks(cells: list[float | str]) -> set[str]:
-    """The decimal marks that some cell proves to be in use."""
-    marks = set()
-    for mark, other in (".,", ",."):
-        texts = (cell.rstrip("%mMsSeEcC ") for cell in cells if isinstance(cell, str) and mark in cell)
-        this_way, other_way = _WITH_DECIMAL_MARK[mark].fullmatch, _WITH_DECIMAL_MARK[other].fullmatch
-        if any(this_way(text) and not other_way(text) for text in texts):
-            marks.add(mark)
-    return marks
+def _marks_by_column(columns: dict[Any, list[float | str]]) -> dict[Any, set[str]]:
+    """A column's own numbers show its decimal mark. Failing that, our columns do, and then the user's."""
+    own = {name: decimal_marks(cells) for name, cells in columns.items()}
+    ours = (marks for name, marks in own.items() if name in NUMBER_COLUMNS)
+    of_table = set().union(*ours) or set().union(*own.values()) or _likely_marks(columns)
+    return {name: marks or of_table for name, marks in own.items()}
+
+
+def _likely_marks(columns: dict[Any, list[float | str]]) -> set[str]:
+    """For a table in which no number proves a decimal mark."""
+    unclear = {name: marks for name, cells in columns.items() if (marks := marks_if_unclear(cells))}
+    # No mean prompt is under ten tokens, and no count has a fraction.
+    thousands = [cell for cell in columns.get("input_tokens", ()) if re.fullmatch(r"\d[.,]\d{3}", str(cell))]
+    thousands += [cell for name in unclear if name in WHOLE_COLUMNS for cell in columns[name]]
+    return marks_if_thousands(thousands) or set().union(*unclear.values())
 
 
 def _numbers(cells: list[float | str], marks: set[str], column: Any, per_unit: float) -> list[float | str]:
-    # Most columns hold nothing but plain numbers. Python would also read 1_000, which may be a label.
-    if "," not in marks and per_unit == 1 and "_" not in "".join(map(str, cells)):
+    # Most columns hold only numbers without units or thousands separators, which this reads much faster.
+    joined = "".join(map(str, cells))
+    if "_" not in joined and ("," not in marks or (len(marks) == 1 and "." not in joined)):
+        plain = [str(cell).replace(",", ".") for cell in cells] if "," in marks else cells
         with suppress(ValueError):
-            return [math.nan if cell == "" else float(cell) for cell in cells]
+            return [math.nan if cell == "" else _scaled(float(cell), per_unit) for cell in plain]
     return [_number(cell, marks, column, per_unit) for cell in cells]
 
 
 def _number(cell: float | str, marks: set[str], column: Any, per_unit: float) -> float | str:
     """The cell in our unit, or as it was typed if it is not a number."""
-    number = cell if isinstance(cell, float) else _parse_number(cell, marks, column)
-    if number is None:
-        text = str(cell)
-        if column in SWITCH_COLUMNS:
-            number = _SWITCH.get(text.lower())
-        elif column == "max_model_len" and text.lower() == "auto":
-            number = math.nan
-        elif column in ("max_model_len", "max_num_batched_tokens") and text[-1] in _MULTIPLES:
-            number, per_unit = _parse_number(text[:-1].strip(), marks, ""), 1 / _MULTIPLES[text[-1]]
-        elif column in ("alpha", "gpu_memory_utilization", "prefix_hit_rate") and text.endswith("%"):
-            number, per_unit = _parse_number(text[:-1].strip(), marks, ""), 100
-        elif column in NUMBER_COLUMNS and column.endswith("_s") and (time := _WITH_UNIT.fullmatch(text)):
-            number, per_unit = _parse_number(time[1], marks, ""), 1000 if time[2].lower() == "ms" else 1
-    return cell if number is None else _scaled(number, per_unit)
-
-
-def _parse_number(text: str, marks: set[str], column: Any) -> float | None:
-    if "," not in marks and "_" not in text:
-        with suppress(ValueError):
-            return float(text)
-    if text.lower() in _BLANKS or (text.lower() == "none" and column in NUMBER_COLUMNS):
+    if isinstance(cell, float):
+        return _scaled(cell, per_unit)
+    word, text = cell.lower(), cell
+    if word in _BLANKS or (word == "none" and column in NUMBER_COLUMNS):
         return math.nan
-    text = unicodedata.normalize("NFKC", text).removeprefix("'").replace("−", "-")
-    if text.lower() in ("inf", "infinity", "∞"):
-        return math.inf
-    readings = [mark for mark, form in _WITH_DECIMAL_MARK.items() if form.fullmatch(text)]
-    if AMBIGUOUS.fullmatch(text):
-        if len(marks) == 1:
-            readings = list(marks)
-        elif column in WHOLE_COLUMNS and not text.endswith("000"):
-            readings = ["." if "," in text else ","]
-        else:
-            return None
-    if not readings:
-        return None
-    return float(re.sub(rf"[^\deE+\-{readings[0]}]", "", text).replace(",", "."))
-
-
-def plain_spellings(cells: Iterable[str]) -> dict[str, str]:
-    """The plain spelling of each number in some country's style. Empty if styles are mixed."""
-    distinct = set(cells)
-    marks = _decimal_marks(list(distinct))
-    if len(marks) != 1:
-        return {}
-    (mark,) = marks
-    return {
-        cell: repr(number).removesuffix(".0")
-        for cell in distinct
-        if not cell.isdecimal()
-        and _WITH_DECIMAL_MARK[mark].fullmatch(cell)
-        and (number := _parse_number(cell, marks, "")) is not None
-    }
+    if column == "max_model_len" and word == "auto":
+        return math.nan
+    if column in SWITCH_COLUMNS and word in _SWITCH:
+        return _SWITCH[word]
+    if column in ("max_model_len", "max_num_batched_tokens") and cell[-1] in _MULTIPLES:
+        text, per_unit = cell[:-1].strip(), 1 / _MULTIPLES[cell[-1]]
+    elif column in SHARE_COLUMNS and cell.endswith("%"):
+        text, per_unit = cell[:-1].strip(), 100
+    elif column in NUMBER_COLUMNS and column.endswith("_s") and (time := _WITH_UNIT.fullmatch(cell)):
+        text, per_unit = time[1], 1000 if time[2].lower() == "ms" else 1
+    number = parse_number(text, marks)
+    if number is None and column in WHOLE_COLUMNS and not cell.endswith("000"):
+        number = parse_number(cell, marks_if_thousands([cell]))
+    return cell if number is None else _scaled(number, per_unit)
 
 
 def as_text(values: pd.Series, column: str) -> np.ndarray:

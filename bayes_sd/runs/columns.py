@@ -17,6 +17,8 @@ POOL_COLUMNS = (
 # A count of data-parallel ranks -> the GPUs that they share.
 RANKS_COLUMNS = {"data_parallel": "gpus", "prefill_data_parallel": "prefill_gpus"}
 LOOKUP_COLUMNS = ("prompt_lookup_min", "prompt_lookup_max")
+# Between 0 and 1, so people may write them as percentages.
+SHARE_COLUMNS = ("alpha", "gpu_memory_utilization", "prefix_hit_rate")
 # True is 1 and false is 0.
 SWITCH_COLUMNS = ("eager", "expert_parallel", "prefill_expert_parallel")
 TRUE_WORDS, FALSE_WORDS = ("true", "yes", "y", "t", "on"), ("false", "no", "n", "f", "off")
@@ -79,9 +81,11 @@ _SYNONYMS = {
     "α": "alpha",
     "num_speculative_tokens": "k",
     "request_rate": "rps",
+    "request_rate_req_s": "rps",
     "qps": "rps",
     "max_concurrency": "concurrency",
     "request_throughput": "achieved_rps",
+    "request_throughput_req_s": "achieved_rps",
     "num_gpus": "gpus",
     "model_id": "model",
     "model_name": "model",

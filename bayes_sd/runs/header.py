@@ -3,18 +3,19 @@
 import re
 from collections.abc import Collection
 from pathlib import Path
+from statistics import multimode
 from typing import Any
 
 from bayes_sd.errors import InputError, warn
-from bayes_sd.runs.columns import known_column, snake_case
+from bayes_sd.runs.columns import SHARE_COLUMNS, known_column, snake_case
 
 HEADER_WITHIN = 50
 # No heading of ours is this long, and a longer cell costs time to compare.
 _LONGEST_HEADING = 40
-# From this many columns on, words alone on a row are a remark and not a row with blanks.
+# In a table of this many columns or more, a row with only one cell, of several words, is a remark.
 _WIDE_TABLE = 5
 _TOTALS = ("total", "totals", "grand total", "sum", "average", "avg", "mean")
-# Under these headings such a word may be the user's name for something.
+# Under these headings, a word such as "average" may be the user's label for a run.
 _LABELS = ("workload", "sweep")
 _TIME_UNIT = r"s|secs?|seconds|ms|msec|milliseconds|min|minutes|h|hours"
 _RATE_UNIT = r"[rq]p([smh])|(?:1|[a-z]*) ?(?:/|per) ?(s|m|h|d)[a-z]*"
@@ -33,7 +34,12 @@ def count_filled(cells: list[Any]) -> int:
 
 
 def find_header(rows: list[Row], headings: Collection[str] = ()) -> tuple[int, int]:
-    """How many of our columns, or of `headings`, the header names, and its position below any title rows."""
+    """How many of our columns, or of `headings`, the header names, and its position below any title rows.
+
+    If no row names any, the header is the first row that is as wide as most are.
+    """
+    if not rows:
+        return 0, 0
     top = [cells for _, cells in rows[:HEADER_WITHIN]]
     texts = {
         cell for cells in top for cell in cells if isinstance(cell, str) and 0 < len(cell) < _LONGEST_HEADING
@@ -45,7 +51,7 @@ def find_header(rows: list[Row], headings: Collection[str] = ()) -> tuple[int, i
     if max(known):
         return max(known), known.index(max(known))
     widths = [count_filled(cells) for cells in top]
-    usual = max(set(widths), key=lambda width: (widths.count(width), width))
+    usual = max(multimode(widths))
     return 0, next(position for position, width in enumerate(widths) if width >= usual)
 
 
@@ -70,8 +76,7 @@ def header_and_body(
         first = str(cells[0]).strip().lower()
         if first.startswith(("# ", "```")) or first.rstrip(":") in totals or (is_wide and _is_remark(cells)):
             note = next(str(cell) for cell in cells if not is_blank(cell))
-            message = f"{path} row {number}: left out as a note or a total: {note[:60]!r}"
-            warn(message)
+            warn(f"{path} row {number}: left out as a note or a total: {note[:60]!r}")
             continue
         if is_text and len(cells) > len(header) and count_filled(cells[len(header) :]):
             raise InputError(
@@ -95,10 +100,12 @@ def _units(cells: list[Any]) -> dict[int, re.Match[str]]:
 
 
 def _with_unit(name: Any, unit: re.Match[str] | None, place: str) -> Any:
-    """A unit of time or of rate completes a heading that has none, and must not contradict one."""
+    """A unit completes a heading that has none, and must not contradict one that has."""
     if unit is None or is_blank(name):
         return name
     known, time, per = known_column(name), unit[1], unit[2] or unit[3]
+    if unit[0] == "%" and known and known[0] in SHARE_COLUMNS:
+        return f"{name} %"
     if known is None:
         has_it = snake_case(name).endswith(f"_{snake_case(unit[0])}")
         return f"{name} {unit[0]}" if (time or per) and not has_it else name

@@ -6,8 +6,10 @@ import re
 import warnings
 import zipfile
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 import pandas as pd
@@ -15,7 +17,7 @@ import pandas as pd
 from bayes_sd.errors import InputError, warn
 from bayes_sd.files import MAX_TEXT_BYTES, ZIP_START, read_bytes, read_start, read_text, user_path
 from bayes_sd.runs.cells import tidy
-from bayes_sd.runs.header import HEADER_WITHIN, Row, count_filled, find_header, header_and_body, is_blank
+from bayes_sd.runs.header import HEADER_WITHIN, Row, find_header, header_and_body, is_blank
 
 MAX_ROWS = 200_000
 MAX_COLUMNS = 2_000
@@ -24,10 +26,10 @@ PARQUET_START = b"PAR1"
 BINARY_TABLE_STARTS = (ZIP_START, PARQUET_START)
 # One known heading may be chance. A further sheet is worth a warning only if it looks more like runs.
 _COLUMNS_OF_A_TABLE, _COLUMNS_OF_A_RUN_SHEET = 2, 3
-# The limits are first checked at once, with this much room for empty lines and for a sheet's padding.
+# To refuse a huge file early, lines and cells are counted before it is parsed. Some of them may be empty.
 _LINES_FOR_A_ROW, _CELLS_FOR_A_COLUMN = 5, 10
-# Enough to hold the header, from which the delimiter is chosen.
-_SAMPLE_CHARACTERS = 2**18
+# The delimiter is chosen from the start of a file: enough to hold the widest header, or a few rows.
+_WIDEST_HEADER, _FEW_ROWS = 2**18, 2**14
 _END = "end of the file"
 # The apostrophe that `to_csv_text` puts before text that a spreadsheet would run as a formula.
 _GUARD = re.compile(r"^'(?='*[=+\-@\t\r])")
@@ -55,7 +57,7 @@ def read_cells(path: Path, headings: Collection[str] = ()) -> pd.DataFrame:
 
 def table_from_rows(rows: list[Row], path: Path, *, unknown: str | None = None) -> pd.DataFrame:
     """`unknown` is the cause with which to refuse rows that are nothing like a run table."""
-    if unknown and (not rows or find_header(rows)[0] < _COLUMNS_OF_A_TABLE):
+    if unknown and find_header(rows)[0] < _COLUMNS_OF_A_TABLE:
         raise InputError(f"{path}: {unknown}")
     return _tidied(_frame(rows, path, (), is_text=True), path)
 
@@ -73,19 +75,26 @@ def _check_shape(path: Path, rows: int, columns: int) -> None:
         raise InputError(f"{path}: more than the limit of {MAX_COLUMNS:,} columns")
 
 
-def _read_parquet(path: Path) -> pd.DataFrame:
+@contextmanager
+def parquet_file(content: IO[bytes], path: Path) -> Iterator[Any]:
+    """PyArrow's reader, whose errors become messages."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
-        with pq.ParquetFile(io.BytesIO(read_bytes(path, kind="a table"))) as file:
-            _check_shape(path, file.metadata.num_rows, file.metadata.num_columns)
-            # Without the pandas metadata, a saved index is an ordinary column and is not lost.
-            frame = file.read().to_pandas(ignore_metadata=True)
+        with pq.ParquetFile(content) as file:
+            yield file
     except InputError:
         raise
     except (pa.ArrowException, OSError, ValueError) as error:
         raise InputError(f"{path}: a damaged or cut-off Parquet file: {error}") from error
+
+
+def _read_parquet(path: Path) -> pd.DataFrame:
+    with parquet_file(io.BytesIO(read_bytes(path, kind="a table")), path) as file:
+        _check_shape(path, file.metadata.num_rows, file.metadata.num_columns)
+        # Without the pandas metadata, a saved index is an ordinary column and is not lost.
+        frame = file.read().to_pandas(ignore_metadata=True)
     frame = frame.drop(columns="__index_level_0__", errors="ignore")
     return frame.set_axis(pd.RangeIndex(1, len(frame) + 1, name="row")).dropna(how="all")
 
@@ -122,31 +131,37 @@ def _sheet_rows(path: Path, headings: Collection[str]) -> list[Row]:
 
 
 def text_rows(text: str, path: Path, headings: Collection[str] = ()) -> list[Row]:
-    """The rows that hold something, split at the delimiter that gives the best header."""
+    """The rows that hold something."""
     _check_shape(path, text.count("\n") // _LINES_FOR_A_ROW, 0)
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT_BYTES))  # A tool may put a long list in a cell.
-
-    def split(text: str, delimiter: str) -> Iterator[Row]:
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-        return enumerate(reader, start=1)
-
-    def merit(delimiter: str) -> tuple[int, bool, int]:
-        rows = list(
-            islice((row for row in split(text[:_SAMPLE_CHARACTERS], delimiter) if any(row[1])), HEADER_WITHIN)
-        )
-        if not rows:
-            return 0, False, 0
-        known, position = find_header(rows, headings)
-        header = rows[position][1]
-        # Splitting at a decimal comma gives even rows too, but a "header" of digits.
-        return known, known > 0 or not any(cell[:1].isdigit() for cell in header), count_filled(header)
-
     # An open quote silently swallows every later row, and with them this last one.
-    rows = _filled(split(f"{text}\n{_END}", max(",;\t|", key=merit)), path)
+    rows = _filled(_split(f"{text}\n{_END}", find_delimiter(text, headings)), path)
     number, cells = rows.pop()
     if cells != [_END]:
         raise InputError(f"{path} row {number}: a quote is never closed; the file may be cut off")
     return rows
+
+
+def find_delimiter(text: str, headings: Collection[str] = ()) -> str:
+    """The one that gives a header with the most headings that we know. CleverCSV breaks a tie."""
+    start = text[:_WIDEST_HEADER]
+    known = {}
+    for delimiter in [each for each in ",;\t|" if each in start] or ",":
+        top = islice((row for row in _split(start, delimiter) if any(row[1])), HEADER_WITHIN)
+        known[delimiter] = find_header(list(top), headings)[0]
+    best = [delimiter for delimiter, count in known.items() if count == max(known.values())]
+    if len(best) > 1:
+        import clevercsv
+
+        with suppress(clevercsv.Error):
+            dialect = clevercsv.Detector().detect(text[:_FEW_ROWS], delimiters=best)
+            return (dialect and dialect.delimiter) or best[0]
+    return best[0]
+
+
+def _split(text: str, delimiter: str) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT_BYTES))  # A tool may put a long list in a cell.
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    return enumerate(reader, start=1)
 
 
 def _filled(rows: Iterator[Row], path: Path) -> list[Row]:

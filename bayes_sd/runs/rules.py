@@ -5,6 +5,7 @@ from itertools import combinations, pairwise
 import numpy as np
 import pandas as pd
 
+from bayes_sd.catalogue.values import MAX_K
 from bayes_sd.runs.cells import as_text, format_shares, parse_shares
 from bayes_sd.runs.columns import (
     ACCEPTANCE_COLUMNS,
@@ -23,7 +24,6 @@ from bayes_sd.runs.lengths import is_shape
 from bayes_sd.runs.precision import precision_in_name
 from bayes_sd.runs.review import Review
 
-MAX_K = 64
 _MAY_BE_ZERO = (
     *("k", "alpha", "drafts", "output_tokens_sd", "input_tokens_sd", "prefix_hit_rate"),
     *("latency_sd_s", "unfinished", "failed", *SWITCH_COLUMNS),

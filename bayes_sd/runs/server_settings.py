@@ -3,11 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from bayes_sd.runs.cells import as_text
-from bayes_sd.runs.columns import (
-    LARGEST_NUMBER,
-    SERVER_COLUMNS,
-)
+from bayes_sd.runs.cells import as_text, only_numbers
+from bayes_sd.runs.columns import LARGEST_NUMBER, SERVER_COLUMNS
+from bayes_sd.runs.review import first_of
 
 EXPECTED = {
     "kv_cache_dtype": "auto or fp8",
@@ -19,11 +17,11 @@ EXPECTED = {
 }
 
 
-def misfits(frame: pd.DataFrame, column: str) -> np.ndarray:
+def invalid_cells(frame: pd.DataFrame, column: str) -> np.ndarray:
     """Which cells of a tidied table hold something that the setting cannot be."""
     if column == "kv_cache_dtype":
         return ~np.isin(as_text(frame[column], column), ("", "auto", "fp8"))
-    values = _numbers(frame[column])
+    values = pd.Series(only_numbers(frame[column]))
     if column == "eager":
         fits = values.isin((0, 1))
     elif column == "gpu_memory_utilization":
@@ -31,23 +29,19 @@ def misfits(frame: pd.DataFrame, column: str) -> np.ndarray:
     else:
         fits = values.between(1, LARGEST_NUMBER) & (values % 1 == 0)
     if column == "pipeline_parallel" and "gpus" in frame:
-        fits &= ~(_numbers(frame["gpus"]) % values > 0)
+        fits &= ~(only_numbers(frame["gpus"]) % values > 0)
     return frame[column].notna().to_numpy() & ~fits.to_numpy()
 
 
-def _numbers(cells: pd.Series) -> pd.Series:
-    return cells.mask(cells.map(type).eq(str)).astype(float).reset_index(drop=True)
-
-
-def set_misfits_aside(frame: pd.DataFrame, places: list[str]) -> tuple[pd.DataFrame, list[str]]:
+def set_invalid_settings_aside(frame: pd.DataFrame, places: list[str]) -> tuple[pd.DataFrame, list[str]]:
     """Move them to a column of the user's own, with a warning for each: the runs themselves are good."""
     messages = []
     for column in frame.columns.intersection(SERVER_COLUMNS):
-        if (wrong := misfits(frame, column)).any():
-            own, first = own_name(frame, column), int(wrong.argmax())
-            more = f" (and {wrong.sum() - 1:,} more)" if wrong.sum() > 1 else ""
+        if (wrong := invalid_cells(frame, column)).any():
+            own, rows = own_name(frame, column), np.flatnonzero(wrong)
+            where = first_of([places[row] for row in rows])
             messages.append(
-                f"{places[first]}{more}, column {column}: {shown(frame[column].iloc[first])} is not "
+                f"{where}, column {column}: {shown(frame[column].iloc[rows[0]])} is not "
                 f"{EXPECTED[column]}, so it is not used; it is kept in the column {own}"
             )
             frame = frame.assign(**{own: frame[column].where(wrong), column: frame[column].mask(wrong)})
@@ -59,5 +53,6 @@ def shown(cell: object) -> str:
 
 
 def own_name(frame: pd.DataFrame, column: str) -> str:
+    """A free name under which to keep the user's own cells of one of our columns."""
     name = f"own_{column}"
     return own_name(frame, name) if name in frame else name

@@ -10,11 +10,12 @@ from bayes_sd.catalogue import Catalogue, load_catalogue
 from bayes_sd.errors import InputError, warn
 from bayes_sd.files import encodable
 from bayes_sd.runs import rules
-from bayes_sd.runs.cells import AMBIGUOUS, as_text, tidy
+from bayes_sd.runs.cells import as_text, only_numbers, tidy
 from bayes_sd.runs.columns import COLUMNS, SERVER_COLUMNS, TEXT_COLUMNS, intended_column, snake_case
+from bayes_sd.runs.numbers import AMBIGUITY, AMBIGUOUS
 from bayes_sd.runs.parallelism import check_layout
 from bayes_sd.runs.review import Finding, Review, first_of, literal
-from bayes_sd.runs.server_settings import EXPECTED, misfits, set_misfits_aside, shown
+from bayes_sd.runs.server_settings import EXPECTED, invalid_cells, set_invalid_settings_aside, shown
 from bayes_sd.runs.sizes import fill_sizes
 from bayes_sd.runs.workloads import tell_workloads_apart
 
@@ -51,7 +52,7 @@ def _validate(
     if frame.empty:
         raise InputError(f"{source}: there are no {'cases' if cases else 'runs'} in it")
     places = [f"{source} row {label}" for label in frame.index]
-    frame, set_aside = (frame, []) if cases else set_misfits_aside(frame, places)
+    frame, set_aside = (frame, []) if cases else set_invalid_settings_aside(frame, places)
     review = examine(frame, places, catalogue, cases=cases)
     messages = [review.describe(error) for error in review.errors]
     for gap in review.gaps:
@@ -101,14 +102,13 @@ def examine(
     """Apply every rule to a prepared frame. Nothing is raised: the review lists what was found."""
     review = Review({}, places)
     for column in frame.columns.intersection(SERVER_COLUMNS):
-        if (wrong := misfits(frame, column)).any():
+        if (wrong := invalid_cells(frame, column)).any():
             cell = shown(frame[column].iloc[wrong.argmax()]).replace("{", "{{").replace("}", "}}")
             review.refuse(wrong, column, f"{cell} is not {EXPECTED[column]}")
     for column in COLUMNS:
         if column not in frame:
-            review.columns[column] = np.full(
-                len(frame), *(("", object) if column in TEXT_COLUMNS else (np.nan,))
-            )
+            blank, dtype = ("", object) if column in TEXT_COLUMNS else (np.nan, float)
+            review.columns[column] = np.full(len(frame), blank, dtype)
         elif column in TEXT_COLUMNS:
             review.columns[column] = as_text(frame[column], column)
         else:
@@ -143,19 +143,13 @@ def _hints_at_speculation(frame: pd.DataFrame) -> np.ndarray:
 
 
 def _numbers(values: pd.Series, column: str, review: Review) -> np.ndarray:
+    numbers = only_numbers(values)
     if values.dtype == object:
-        is_text = np.array([isinstance(cell, str) for cell in values], dtype=bool)
-        if is_text.any():
-            for text in values[is_text].unique()[:_MOST_BAD_TEXTS]:
-                cause = "is not a number"
-                if AMBIGUOUS.fullmatch(text):
-                    cause = (
-                        f"could be {text.replace(',', '.')} or {text[:-4] + text[-3:]}; write one of those"
-                    )
-                review.refuse((values == text).to_numpy(), column, f"{literal(text)} {cause}")
-            review.refuse(is_text, column, "is not a number")
-            values = values.mask(is_text)
-    numbers: np.ndarray = values.to_numpy(dtype=float, na_value=np.nan, copy=True)
+        is_text = values.notna().to_numpy() & np.isnan(numbers)
+        for text in values[is_text].unique()[:_MOST_BAD_TEXTS]:
+            cause = AMBIGUITY if AMBIGUOUS.fullmatch(text) else "is not a number"
+            review.refuse((values == text).to_numpy(), column, f"{literal(text)} {cause}")
+        review.refuse(is_text, column, "is not a number")
     return numbers
 
 
@@ -202,6 +196,5 @@ def without_duplicates(runs: pd.DataFrame, places: Sequence[str]) -> pd.DataFram
     )
     if len(rows):
         where = first_of([places[row] for row in rows.tolist()])
-        message = f"{where}: an exact duplicate of an earlier run, counted once"
-        warn(message)
+        warn(f"{where}: an exact duplicate of an earlier run, counted once")
     return runs.drop(index=runs.index[rows]).reset_index(drop=True)

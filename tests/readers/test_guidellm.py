@@ -19,9 +19,9 @@ def assert_same_runs(one, other):
     pd.testing.assert_frame_equal(one.drop(columns="source"), other.drop(columns="source"))
 
 
-def as_csv(rows):
+def as_csv(rows, delimiter=","):
     text = io.StringIO()
-    csv.writer(text).writerows(rows)
+    csv.writer(text, delimiter=delimiter).writerows(rows)
     return text.getvalue()
 
 
@@ -43,6 +43,14 @@ def test_csv_and_yaml_give_what_the_json_gives_and_count_once_beside_it(read, sa
     for file in files[:2]:
         assert_same_runs(read(file), read(files[2]))
     assert len(read(files)) == 4
+
+
+@pytest.mark.parametrize("delimiter", ";\t")
+def test_a_csv_saved_with_another_delimiter_is_not_split_at_the_commas_of_its_json(
+    read, save, samples, delimiter
+):
+    rows = csv.reader((samples / "guidellm.csv").read_text().splitlines())
+    assert_same_runs(read(save("a.csv", as_csv(rows, delimiter))), read(samples / "guidellm.csv"))
 
 
 def test_a_large_report_is_read_without_its_requests(read, save, samples, report, monkeypatch):

@@ -37,6 +37,7 @@ SAME_REQUESTS = {
     "detailed": '{"request_rate": 0.5, "input_lens": [100, 1200, 500], "output_lens": [10, 20, 60], '
     '"start_times": [900, 902, 905]}',
     "german": "Log\n\nTime (ms);Prompt Tokens;Output Tokens\n0,0;100;10\n2.000,0;1.200;20\n5.000,0;500;60",
+    "only thousands": "time_ms;input_tokens;output_tokens\n500;100;10\n2.500;1.200;20\n5.500;500;60",
     "newest first": "date,time,isl,osl\n2026-03-03,00:00:03,500,60\n2026-03-03,00:00:00,1200,20\n"
     "2026-03-02,23:59:58,100,10",
 }

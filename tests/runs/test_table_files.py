@@ -31,6 +31,9 @@ SAVED = {
     "semicolons and decimal commas": GERMAN,
     "thousands, German": GERMAN.replace("1024", "1.024").replace("2048", "2.048"),
     "thousands, English": CLEAN.replace("1024", '"1,024"').replace("2048", '"2,048"'),
+    "thousands, French": GERMAN.replace("1024", "1\u202f024").replace("2048", "2 048,0"),
+    "thousands, Swiss": CLEAN.replace("1024", "1’024").replace("2048", "2'048.00"),
+    "exponents": GERMAN.replace("0,0355", "3,55E-02"),
     "quoted decimal commas": re.sub(r"(?<=,)(\d)\.(\d+)(?=,|\n)", r'"\1,\2"', CLEAN),
     "byte-order mark and CRLF": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "UTF-16": CLEAN.encode("utf-16"),
@@ -88,6 +91,58 @@ REFUSED = {
 def test_a_bad_table_names_the_file_and_the_cause(tmp_path, cause):
     with pytest.raises(InputError, match=f"runs.csv.*{cause}"):
         read(tmp_path, REFUSED[cause])
+
+
+SERVER = "model;hardware;concurrency;output_tokens;"
+
+
+def cells(tmp_path, headings, *rows):
+    table = read(tmp_path, SERVER + "\nQwen3-8B;H100;1;128;".join([headings, *rows]))
+    return table[["input_tokens", "latency_s"]].to_numpy().tolist()
+
+
+@pytest.mark.parametrize("mark", ".,")
+def test_a_prompt_of_about_one_token_or_a_million_shows_the_thousands_separator(tmp_path, mark):
+    for prompt, tokens in (("1_024", 1024), ("1_024_000", 1_024_000)):
+        row = f"{prompt};1_234".replace("_", mark)
+        assert cells(tmp_path, "input_tokens;latency_ms", row) == [[tokens, 1.234]]
+
+
+def test_three_decimals_are_decimals_unless_their_column_also_has_numbers_without(tmp_path):
+    assert cells(tmp_path, "input_tokens;latency_s", "512;1.250", "64;2.000") == [[512, 1.25], [64, 2]]
+    with pytest.raises(InputError, match=r"row 3, column latency_s: '2.500' could have a decimal mark"):
+        cells(tmp_path, "input_tokens;latency_ms", "512;950", "64;2.500")
+
+
+def test_a_column_with_both_decimal_marks_settles_nothing(tmp_path):
+    with pytest.raises(InputError, match=r"row 4, column latency_s: '1.234' could have a decimal mark"):
+        cells(tmp_path, "input_tokens;latency_ms", "512;950.5", "512;950,5", "64;1.234")
+
+
+def test_counts_with_and_without_three_decimals_are_thousands(tmp_path):
+    rows = ("512;900;1.234", "64;36.000;2.345")
+    assert cells(tmp_path, "input_tokens;requests;latency_ms", *rows) == [[512, 1.234], [64, 2.345]]
+
+
+@pytest.mark.parametrize("text", ["1,23,456", "12,34.5", "1.2.3", "1 2"])
+def test_digits_in_wrong_groups_are_no_number(tmp_path, text):
+    with pytest.raises(InputError, match="is not a number"):
+        cells(tmp_path, "input_tokens;latency_s", f"{text};1.5")
+
+
+@pytest.mark.parametrize(
+    "text", ["alpha (%)\n80\n0.5", "alpha\n%\n80\n0.5", "alpha (%)\n80%\n0.5%", "alpha (%)\n0.8\n0.005"]
+)
+def test_percentages(tmp_path, text):
+    (tmp_path / "a.csv").write_text(text)
+    assert read_table(tmp_path / "a.csv")["alpha"].tolist() == [0.8, 0.005]
+
+
+@pytest.mark.parametrize("delimiter", ";\t|")
+def test_the_delimiter_is_found_below_a_title_with_commas_even_if_no_heading_is_ours(tmp_path, delimiter):
+    rows = "".join(f"{hour}{delimiter}{hour},5\n" for hour in range(4))
+    (tmp_path / "a.csv").write_text(f"Monday, May 4, 2026\nZeit{delimiter}Last\n{rows}")
+    assert read_table(tmp_path / "a.csv")["last"].tolist() == [0.5, 1.5, 2.5, 3.5]
 
 
 def test_utf_8_is_never_taken_for_another_encoding(tmp_path):

@@ -53,7 +53,7 @@ def test_every_known_column_is_present_and_the_input_is_untouched():
         ({"latency_s": 0}, "latency_s: must be above 0"),
         ({"latency_s": "fast {x}"}, "latency_s: 'fast {x}' is not a number"),
         ({"latency_s": None}, "latency_s: the run has no result"),
-        ({"latency_s": "1,500"}, "latency_s: '1,500' could be 1.500 or 1500"),
+        ({"latency_s": "1,500"}, "latency_s: '1,500' could have a decimal mark or a thousands"),
         ({"alpha": -0.1}, "alpha: -0.1 is negative"),
         ({"alpha": 80}, "alpha: 80 is outside 0–1. Divide a percentage"),
         ({"acceptance_length": 3.2}, r"acceptance_length: 3.2 is above k \+ 1"),

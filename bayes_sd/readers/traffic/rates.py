@@ -9,8 +9,9 @@ import pandas as pd
 
 from bayes_sd.errors import InputError
 from bayes_sd.readers.traffic.times import DAY, HOUR
-from bayes_sd.runs.cells import AMBIGUOUS, tidy
+from bayes_sd.runs.cells import only_numbers, read_numbers
 from bayes_sd.runs.columns import known_column, snake_case
+from bayes_sd.runs.numbers import AMBIGUITY, AMBIGUOUS
 
 # The seconds over which a value counts requests; or a count for each row's interval; or a running total.
 type Unit = float | Literal["count", "counter"]
@@ -128,12 +129,10 @@ def read_amounts(
             if per or not found[3]:
                 plain[row], is_count = found[1], is_count and not per
                 scales[row] = (1 / per if per else scales[row]) * _MULTIPLES[(found[2] or "").lower()]
-    read = tidy(pd.DataFrame({"rps": plain}), source).rps
-    numbers: np.ndarray = pd.to_numeric(read.mask(read.map(type) == str)).to_numpy(float)  # noqa: E721
+    read = read_numbers(pd.Series(plain, dtype=object))
+    numbers = only_numbers(read)
     for row in np.flatnonzero(read.notna() & ~((numbers >= 0) & np.isfinite(numbers)))[:1]:
-        cause = "is not a request rate of 0 or more"
-        if AMBIGUOUS.fullmatch(str(plain[row])):
-            cause = "could have a decimal comma or a thousands separator; write it with a decimal point only"
+        cause = AMBIGUITY if AMBIGUOUS.fullmatch(str(plain[row])) else "is not a request rate of 0 or more"
         raise InputError(
             f"{source} row {cells.index[row]}, column {name}: {str(cells.iloc[row])[:40]!r} {cause}"
         )

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
@@ -27,7 +28,7 @@ from bayes_sd.files import (
 )
 from bayes_sd.readers.documents import is_json, parse_json, parse_large_json
 from bayes_sd.runs.columns import snake_case
-from bayes_sd.runs.reading import MAX_ROWS, PARQUET_START, read_cells
+from bayes_sd.runs.reading import MAX_ROWS, PARQUET_START, find_delimiter, parquet_file, read_cells
 
 # The larger of Azure's week-long traces has 27 million requests in 1.1 GB.
 MAX_BYTES, MAX_REQUESTS, MAX_HASH_IDS = 2048 * 2**20, 30_000_000, 50_000_000
@@ -52,6 +53,7 @@ _NAMES = {
     "hash_ids": ("hash_ids",),
     "model": ("model", "model_name"),
 }
+_HEADINGS = [each for name in chain(*_NAMES.values()) for each in (name, name.replace("_", ""))]
 # Where the OpenAI API's answers keep their counts.
 _WITHIN = re.compile(r"^(?:response_)?(?:usage_)?(?:(?:prompt|input)_tokens_details_)?(?=.+_tokens$)")
 _DEEPEST = 4
@@ -93,15 +95,14 @@ def read_log(path: Path) -> pd.DataFrame:
         return _from_records(_large_json(path) if is_large else parse_json(read_text(path), path), path)
     if is_large:
         return _large_csv(path, start)
-    names = [name for names in _NAMES.values() for name in names]
-    return read_cells(path, [*names, *(name.replace("_", "") for name in names)])
+    return read_cells(path, _HEADINGS)
 
 
 def _large_csv(path: Path, start: bytes) -> pd.DataFrame:
     from pyarrow import csv as arrow_csv
 
     header = io.StringIO(decode(start.partition(b"\n")[0]), newline=None).readline()
-    delimiter = max(",;\t|", key=header.count)
+    delimiter = find_delimiter(header, _HEADINGS)
     headings = next(csv.reader([header], delimiter=delimiter))
     names = named_columns(headings, f"{path}, whose first line must be its headings at this size")
     kinds = {
@@ -124,14 +125,9 @@ def _large_csv(path: Path, start: bytes) -> pd.DataFrame:
 
 
 def _parquet(path: Path) -> pd.DataFrame:
-    import pyarrow.parquet as pq
-
-    try:
-        with opened(path) as content, pq.ParquetFile(content) as file:
-            names = named_columns(file.schema_arrow.names, str(path))
-            return _from_batches(file.iter_batches(columns=list(names.values())), path, first_row=1)
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"{path}: a damaged or cut-off Parquet file: {error}") from error
+    with opened(path) as content, parquet_file(content, path) as file:
+        names = named_columns(file.schema_arrow.names, str(path))
+        return _from_batches(file.iter_batches(columns=list(names.values())), path, first_row=1)
 
 
 def _from_batches(batches: Iterable[pa.RecordBatch], path: Path, first_row: int) -> pd.DataFrame:
@@ -154,7 +150,7 @@ def check_count(requests: int, source: str, hash_ids: int = 0) -> None:
 def _large_json(path: Path) -> Iterator[Any]:
     """JSON Lines are read a line at a time, so that any prompts in them are never all in memory."""
     with opened(path) as file:
-        first = file.readline(MAX_TEXT_BYTES).removeprefix(b"\xef\xbb\xbf").strip()
+        first = file.readline(MAX_TEXT_BYTES).removeprefix(BOM_UTF8).strip()
         if first.startswith(b"["):
             raise InputError(f"{path}: too long for one JSON list; write a request on each line")
         if not first.endswith(b"}") or b'"input_lens"' in first:

@@ -1,7 +1,6 @@
 """The requests of one log, as checked numbers."""
 
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,13 +12,12 @@ from bayes_sd.files import user_path
 from bayes_sd.readers.traffic.prefixes import cached_tokens
 from bayes_sd.readers.traffic.request_files import check_count, named_columns, read_log
 from bayes_sd.readers.traffic.times import DAY, Times, UnitUnknown, may_be_dates, read_times
-from bayes_sd.runs.cells import tidy
+from bayes_sd.runs.cells import marks_of_counts, only_numbers, read_numbers
 from bayes_sd.runs.columns import snake_case
 
 type Log = pd.DataFrame | str | Path
 
 _MOST_TOKENS = 1e8
-_THOUSANDS = r"^\s*([1-9]\d{0,2})\.(\d{3})\s*$"
 # The seconds that whole numbers count, by the heading of the prompts: in Mooncake, BurstGPT and vLLM.
 _UNIT_BY_LAYOUT = {"inputlength": 1e-3, "requesttokens": 1.0, "inputlens": 1.0}
 # No log has more requests a second than this.
@@ -48,7 +46,9 @@ def read_requests(log: Log) -> Requests:
     else:
         raise InputError(f"a trace must be a file or a DataFrame, not {type(log).__name__}")
     names = named_columns(table.columns, source)
-    prompts, outputs = (_tokens(table[names[role]], source) for role in ("input", "output"))
+    lengths = [table[names[role]] for role in ("input", "output")]
+    marks = set().union(*map(marks_of_counts, lengths))
+    prompts, outputs = (_tokens(cells, marks, source) for cells in lengths)
     whole = (prompts > 0) & (outputs > 0)
     if not whole.any():
         raise InputError(f"{source}: no request in it has both a prompt and an output")
@@ -61,13 +61,13 @@ def read_requests(log: Log) -> Requests:
     if "model" in names and (models := table[names["model"]].astype("str").nunique()) > 1:
         notes.append(f"{source}: its requests name {models} models, and all are counted as one model's.")
     cached = None
-    if "cached" in names and not np.isnan(told := _tokens(table[names["cached"]], source)).all():
+    if "cached" in names and not np.isnan(told := _tokens(table[names["cached"]], marks, source)).all():
         _refuse(table[names["cached"]], whole & (told > prompts), source, "is more than the whole prompt")
         cached = np.nan_to_num(told)  # A server may leave out a count of 0.
-    times = _times(table, names, source, notes)
+    times = _times(table, names, marks, source, notes)
     order = np.arange(len(table)) if times is None else np.argsort(times.seconds, kind="stable")
     times = times and Times(times.seconds[order], times.origin)
-    prompts, outputs = (np.where(whole, lengths, np.nan)[order] for lengths in (prompts, outputs))
+    prompts, outputs = (np.where(whole, tokens, np.nan)[order] for tokens in (prompts, outputs))
     if cached is not None:
         cached = cached[order]
     elif "hash_ids" in names:
@@ -82,39 +82,33 @@ def _refuse(cells: pd.Series, bad: np.ndarray, source: str, cause: str) -> None:
         raise InputError(f"{place}: {str(cells.iloc[bad.argmax()])[:40]!r} {cause}")
 
 
-def _numbers(cells: pd.Series, like: str) -> pd.Series:
-    """Read as the run table's column `like` is. A cell that is no number stays text."""
-    if cells.dtype == object and pd.api.types.infer_dtype(cells) in ("integer", "floating"):
-        with suppress(OverflowError):
-            return cells.astype(float)
-    return cells if cells.dtype.kind in "fiu" else tidy(cells.to_frame(like), "")[like]
-
-
-def _tokens(cells: pd.Series, source: str) -> np.ndarray:
+def _tokens(cells: pd.Series, marks: set[str], source: str) -> np.ndarray:
     """NaN for a blank."""
-    read = _numbers(cells, "requests")
-    if cells.dtype.kind == "O" and read.dtype.kind == "f" and (read % 1 > 0).any():
-        # Tokens are whole, so 1.200 has a thousands separator.
-        read = _numbers(cells.replace(_THOUSANDS, r"\1\2", regex=True), "requests")
-    numbers: np.ndarray = pd.to_numeric(read, errors="coerce").to_numpy(float, na_value=np.nan)
+    read = read_numbers(cells, marks or marks_of_counts(cells))
+    numbers = only_numbers(read)
     is_count = (numbers >= 0) & (numbers <= _MOST_TOKENS) & (numbers == np.floor(numbers))
     _refuse(cells, read.notna().to_numpy() & ~is_count, source, "is not a whole number of tokens")
     return numbers
 
 
-def _times(table: pd.DataFrame, names: dict[str, Any], source: str, notes: list[str]) -> Times | None:
+def _times(
+    table: pd.DataFrame, names: dict[str, Any], marks: set[str], source: str, notes: list[str]
+) -> Times | None:
     headings = [names[role] for role in ("date", "time") if role in names]
     if not headings:
         return None
     columns = pd.DataFrame({snake_case(heading): table[heading] for heading in headings})
+    if marks:  # Its times are then written in the same way.
+        columns = columns.apply(read_numbers, marks=marks)
     usual = _UNIT_BY_LAYOUT.get(snake_case(names["input"]).replace("_", ""))
     try:
         times = read_times(columns, source, notes, lambda numbers: _unit(numbers, usual))
     except UnitUnknown as error:
         notes.append(f"{error}. Until then they are not used.")
         return None
-    is_counted = times.origin is None and _numbers(columns.iloc[:1, -1], "rps").dtype.kind in "fiu"
-    return Times(times.seconds - times.seconds.min(), None) if is_counted else times
+    # Elapsed times start at the first request. A time of day stays as it is.
+    is_elapsed = times.origin is None and read_numbers(columns.iloc[:1, -1]).dtype.kind == "f"
+    return Times(times.seconds - times.seconds.min(), None) if is_elapsed else times
 
 
 def _unit(numbers: np.ndarray, usual: float | None) -> float | None:

@@ -11,7 +11,8 @@ import pandas as pd
 import pyarrow as pa
 
 from bayes_sd.errors import InputError
-from bayes_sd.runs.cells import tidy
+from bayes_sd.runs.cells import only_numbers, read_numbers
+from bayes_sd.runs.numbers import AMBIGUITY, AMBIGUOUS
 
 HOUR, DAY = 3600.0, 86400.0
 _NAMES = re.compile(
@@ -28,10 +29,9 @@ _CLOCK = re.compile(
     r"(\d{1,3})(?::([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?|(?=\s*[ap]))\s*(?:([ap])\.?m\.?)?", re.I
 )
 _DAY_OR_MONTH_FIRST = re.compile(r"\d{1,2}[./-]\d{1,2}[./-]\d")
-_NUMBER = re.compile(r"[\d\s.,'’]+")
 _HAS_DATE = re.compile(r"\d{4}|\d-[a-z]{3}-\d\d|\d[./-]\d\d?[./-]\d\d", re.I)
-# A column is one of numbers if over this share of its cells are; the rest are then mistakes.
-_MOSTLY = 0.5
+# A column is one of numbers if over this share of its first cells are; the rest are then mistakes.
+_FIRST_CELLS, _MOSTLY = 100, 0.5
 # A Unix time from 2001 on is above this, in seconds.
 _EPOCH = 1e9
 # A spreadsheet counts days: these are the years 2000 to 2100, and 1970.
@@ -95,8 +95,10 @@ def _column(
     if cells.dtype.kind == "m":
         return Times(cells.dt.total_seconds().to_numpy(), None)
     texts = cells.astype(str).str.replace(r"\s+", " ", regex=True).str.strip(" '\u200b\ufeff")
-    numbers = pd.to_numeric(texts, errors="coerce").to_numpy(float, na_value=np.nan)
-    if np.isfinite(numbers).mean() > _MOSTLY:
+    first = texts[texts != ""].head(_FIRST_CELLS)
+    if (np.isfinite(only_numbers(read_numbers(first))) | first.str.fullmatch(AMBIGUOUS)).mean() > _MOSTLY:
+        numbers = only_numbers(read_numbers(texts))
+        refuse(np.isnan(numbers) & texts.str.fullmatch(AMBIGUOUS).to_numpy(), AMBIGUITY)
         refuse(~np.isfinite(numbers), advice)
         return _from_numbers(numbers, name, source, infer)
     if _CLOCK.fullmatch(texts.iloc[0]):
@@ -125,8 +127,8 @@ def _column(
         messages.append(
             f"{source}: {texts.iloc[0]!r} could be day or month first, so only the time of day is shown."
         )
-        first = pd.Timestamp(found[0].origin)
-        return Times(found[0].seconds + (first - first.normalize()).total_seconds(), None)
+        start = pd.Timestamp(found[0].origin)
+        return Times(found[0].seconds + (start - start.normalize()).total_seconds(), None)
     return found[0]
 
 
@@ -153,8 +155,7 @@ def _parsed(cells: pd.Series) -> pd.Series:
             read: pd.Series = pa.array(cells, from_pandas=True).cast(kind).to_pandas().set_axis(cells.index)
             zone = read.dtype.kind == "M" and read.dt.tz and pd.Timestamp(cells.iloc[0]).tz
             return read.dt.tz_convert(zone) if zone else read
-    # In another country's spelling, perhaps.
-    read = tidy(cells.to_frame("rps"), "")["rps"] if _NUMBER.fullmatch(str(cells.iloc[0])) else cells
+    return cells
     return read if read.dtype.kind == "f" else cells
 
 
