@@ -71,6 +71,8 @@ _UNPACKERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
 @contextmanager
 def opened(path: Path) -> Iterator[IO[bytes]]:
     """An ordinary file's bytes, unpacked as they are read if it is compressed."""
+    if "\0" in str(path):
+        raise InputError(f"{str(path)!r} is not a path")
     try:
         if not stat.S_ISREG(mode := path.stat().st_mode):
             kind = "a folder" if stat.S_ISDIR(mode) else "a pipe or a device; save it to a file first"
@@ -127,7 +129,7 @@ def decode(data: bytes) -> str:
     """By its byte-order mark, or else as UTF-8, or else as Excel on Windows saves it."""
     from charset_normalizer import from_bytes
 
-    # With only one character to judge by, the first encoding that fits all the bytes is taken.
+    # Its guessing by language is turned off, so the first encoding that fits all bytes is taken.
     encodings = ["ascii", "utf_8", "utf_16", "cp1252", "latin_1"]
     found = from_bytes(data, 1, 1, threshold=math.inf, cp_isolation=encodings, preemptive_behaviour=False)
     return str(found.best())

@@ -10,7 +10,7 @@ from bayes_sd.catalogue.architecture import entry_from_config
 from bayes_sd.catalogue.entries import Entry
 from bayes_sd.catalogue.spellings import model_basename
 from bayes_sd.errors import InputError
-from bayes_sd.files import user_path
+from bayes_sd.files import read_text, user_path
 
 HUB_PREFIX = "hf:"
 MAX_CONFIG_BYTES = 16 * 2**20
@@ -49,13 +49,7 @@ def read_config(source: str | Path) -> tuple[str, Entry]:
 
 
 def _document(path: Path, source: str) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_CONFIG_BYTES + 1)
-    except (OSError, ValueError) as error:
-        raise InputError(f"{source}: cannot be read: {getattr(error, 'strerror', error)}") from error
-    if len(content) > MAX_CONFIG_BYTES:
-        raise InputError(f"{source}: larger than the limit of {MAX_CONFIG_BYTES >> 20} MB for a config.json")
+    content = read_text(path, MAX_CONFIG_BYTES, "a config.json")
     try:
         document = json.loads(content)
     except (ValueError, RecursionError) as error:

@@ -21,7 +21,7 @@ type Source = str | Path | Mapping[str, str | Path]
 
 # A memory size in a GPU's name may be in GB or GiB, or what the driver leaves.
 SAME_MEMORY = 0.07
-# Three of four characters agree.
+# A name is suggested if this share of its characters agree.
 _NEAR_NAME = 0.75
 # The figures that a fit's costs rest on.
 _SIZES = ("params_b", "active_params_b", "experts", "experts_per_token", "layers", "kv_bytes_per_token")

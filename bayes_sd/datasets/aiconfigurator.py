@@ -2,14 +2,13 @@
 
 import csv
 import re
-import tomllib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pandas as pd
 
-from bayes_sd.files import DATA_DIR
-from bayes_sd.readers.tools.inferencex import random_lengths
+from bayes_sd.files import DATA_DIR, decode, read_toml
+from bayes_sd.readers.tools.inferencex import drawn_lengths
 
 # InferenceX serves R1-0528, which the sample lists under either name of its architecture.
 _RENAMED = dict.fromkeys(
@@ -43,7 +42,7 @@ def disaggregated(files: Mapping[str, bytes]) -> pd.DataFrame:
 
 
 def _labels() -> dict[str, Any]:
-    return tomllib.loads((DATA_DIR / "aiconfigurator-labels.toml").read_text(encoding="utf-8"))
+    return read_toml(DATA_DIR / "aiconfigurator-labels.toml")
 
 
 def _labelled(
@@ -57,7 +56,7 @@ def _labelled(
         for first, last in re.findall(r"(\d+)-?(\d*)", group["lines"])
         for line in range(int(first), int(last or first) + 1)
     }
-    for line, run in enumerate(csv.DictReader(content.decode().splitlines()), start=2):
+    for line, run in enumerate(csv.DictReader(decode(content).splitlines()), start=2):
         if line in labels:
             yield run | {"source": f"{name}#{line}"}, labels[line]
 
@@ -82,5 +81,5 @@ def _row(run: Mapping[str, str], labels: Mapping[str, Any]) -> dict[str, Any]:
         "source": run["source"],
     }
     if labels["origin"] == "inferencex":
-        row |= {"workload": "random"} | random_lengths(row["input_tokens"], row["output_tokens"])
+        row |= {"workload": "random"} | drawn_lengths(row["input_tokens"], row["output_tokens"])
     return row

@@ -8,7 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-from bayes_sd.readers.tools.inferencex import random_lengths
+from bayes_sd.files import decode
+from bayes_sd.readers.tools.inferencex import drawn_lengths
 from bayes_sd.runs.precision import precision_in_name
 
 # The start of a series' name -> its model, and its precision where the name gives none.
@@ -37,7 +38,7 @@ _CASE = ["model", "precision", "engine", "layout", "gpus", "input_tokens", "outp
 
 def atom(files: Mapping[str, bytes]) -> pd.DataFrame:
     """Of each month's nights for one case, that with the median TPOT."""
-    nights = {key: row for name, content in files.items() for key, row in _nights(name, content.decode())}
+    nights = {key: row for name, content in files.items() for key, row in _nights(name, decode(content))}
     runs = pd.DataFrame(nights.values())
     latency = runs["ttft_s"] + runs["tpot_s"] * (runs["output_tokens"] - 1)
     runs = runs[(runs["achieved_rps"] * latency / runs["concurrency"]).between(*_IN_FLIGHT)]
@@ -67,7 +68,7 @@ def _row(key: tuple[str, ...], figures: Mapping[str, Any], date: str) -> dict[st
     method, k = next((known for sign, known in _SPECULATION.items() if sign in series), ("none", 0))
     if stated := re.search(r"mtp(\d)", series.lower()):
         method, k = "mtp", int(stated[1])
-    lengths = random_lengths(int(prompt), int(output))
+    lengths = drawn_lengths(int(prompt), int(output))
     if int(prompt) % 1000 == 0:  # These are run by vllm bench serve, with equal lengths.
         lengths = {"input_tokens": int(prompt), "output_tokens": int(output)}
         lengths |= {"input_tokens_sd": 0, "output_tokens_sd": 0}

@@ -10,6 +10,7 @@ from pathlib import PurePosixPath
 import pandas as pd
 
 from bayes_sd.datasets.printed import printed_runs
+from bayes_sd.files import decode
 
 # A part of the file's name -> the GPU. Older files name it nowhere else.
 _GPUS = {
@@ -27,7 +28,7 @@ _MONTH = re.compile(r"/(\d{4})-(\d\d)-|_(\d\d)_(\d{4})/")
 def cloudrift(files: Mapping[str, bytes]) -> pd.DataFrame:
     rows = []
     for name, content in files.items():
-        text = content.decode(errors="replace")
+        text = decode(content)
         ((row, arguments),) = printed_runs(name, text)
         gpu = next(gpu for part, gpu in _GPUS.items() if part in PurePosixPath(name).name.lower())
         rows.append(

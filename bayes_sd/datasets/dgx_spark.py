@@ -8,11 +8,11 @@ from typing import Any
 
 import pandas as pd
 
+from bayes_sd.runs.columns import SIZE_COLUMNS
 from bayes_sd.runs.lengths import uniform_spread
 
 # For models outside the catalogue: billions of parameters, those active, experts, experts per token.
 # The parameters are round figures. Gemma's E2B leaves out its per-layer embeddings.
-_SIZE_COLUMNS = ("params_b", "active_params_b", "experts", "experts_per_token")
 _SIZES: dict[str, tuple[float, ...]] = {
     r"Qwen3\.6-35B-A3B": (35, 3, 256, 8),
     r"gemma-4-26B-A4B": (25.2, 3.8, 128, 8),
@@ -74,7 +74,7 @@ def _server(meta: Mapping[str, Any]) -> dict[str, Any]:
     }
     return {
         "model": model,
-        **dict(zip(_SIZE_COLUMNS, size, strict=False)),
+        **dict(zip(SIZE_COLUMNS, size, strict=False)),
         "precision": precision,
         "hardware": "GB10",
         "gpus": 1,

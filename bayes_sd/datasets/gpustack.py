@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 import pandas as pd
 
 from bayes_sd.datasets.printed import printed_runs
+from bayes_sd.files import decode
 
 _GPUS = {"a100": "A100-80GB-SXM", "h100": "H100-SXM", "h200": "H200-SXM"}
 # This page's MTP runs are under the heading "Speculative Decoding && Quantization". Only its
@@ -19,7 +20,7 @@ _OTHER_ARGUMENTS = {"qwen3-8b/h100-latency.md:284": {"attention_backend": "flash
 def gpustack(files: Mapping[str, bytes]) -> pd.DataFrame:
     rows = []
     for name, content in files.items():
-        for row, arguments in printed_runs(name, content.decode()):
+        for row, arguments in printed_runs(name, decode(content)):
             # Left out: a single draining wave, and a drafter whose depth SGLang chose.
             if row.get("concurrency", 0) >= row["requests"] or "k" not in row:
                 continue

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from bayes_sd.readers.logs.scan import Scan
-from bayes_sd.readers.logs.transcripts import read_transcript
+from bayes_sd.readers.logs.transcripts import read_scan
 from bayes_sd.runs.columns import COLUMNS, NUMBER_COLUMNS, canonical_value
 
 # Checkpoints that are published quantised, under a name that does not say so.
@@ -15,11 +15,9 @@ _UNNAMED_PRECISIONS = {"gpt-oss": "fp4", "DeepSeek-V4": "fp4", "DeepSeek-R1": "f
 def printed_runs(name: str, text: str) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
     """Each result's row, and the arguments of its server."""
     scan = Scan().read([text])
-    # A page puts the command above its results, and a harness below its one result.
-    commands = {result.line: (result.launch or scan.launches[0]).command for result in scan.results}
-    for run in read_transcript(text, Path(name)).runs:
-        line = int(run.place.rpartition(" ")[2])
-        if run.server is None or (command := commands[line]) is None:
+    read_scan(scan, Path(name))
+    for result, run in ((each, run) for each in scan.results for run in each.runs):
+        if run.server is None or result.launch is None or (command := result.launch.command) is None:
             continue
         row: dict[str, Any] = {
             column: float(value) if column in NUMBER_COLUMNS else canonical_value(column, value)
@@ -29,4 +27,4 @@ def printed_runs(name: str, text: str) -> Iterator[tuple[dict[str, Any], dict[st
         row.setdefault("method", "none")
         unnamed = (precision for model, precision in _UNNAMED_PRECISIONS.items() if model in row["model"])
         row.setdefault("precision", next(unnamed, "bf16"))
-        yield row | {"source": f"{name}:{line}"}, command.arguments
+        yield row | {"source": f"{name}:{result.line}"}, command.arguments

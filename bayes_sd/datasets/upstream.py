@@ -3,7 +3,6 @@
 import hashlib
 import lzma
 import tarfile
-import tomllib
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -13,7 +12,7 @@ import platformdirs
 import pooch
 
 from bayes_sd.errors import InputError
-from bayes_sd.files import DATA_DIR
+from bayes_sd.files import DATA_DIR, read_toml
 
 GITHUB = "https://raw.githubusercontent.com"
 # No upstream file is near this size, so a longer one fails its checksum without being read whole.
@@ -45,7 +44,7 @@ class Dataset:
 
 @cache
 def registry() -> dict[str, Dataset]:
-    entries = tomllib.loads((DATA_DIR / "public.toml").read_text(encoding="utf-8"))
+    entries = read_toml(DATA_DIR / "public.toml")
     return {name: Dataset(name=name, **entry) for name, entry in entries.items()}
 
 

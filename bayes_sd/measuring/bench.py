@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from bayes_sd.errors import InputError
-from bayes_sd.files import user_path
+from bayes_sd.files import decode, user_path
 from bayes_sd.measuring.loads import BenchLoad
 from bayes_sd.measuring.server import Description, LiveServer, Unreachable
 from bayes_sd.measuring.workload import Workload
@@ -125,7 +125,7 @@ class Bench:
                 return json.loads((folder / "result.json").read_bytes())
             except (OSError, ValueError):
                 log.seek(0)
-                raise self._failure(process.returncode, log.read().decode(errors="replace")) from None
+                raise self._failure(process.returncode, decode(log.read())) from None
 
     def _command(self, load: BenchLoad, requests: int, folder: Path) -> list[str]:
         # Values are joined to their options, so that none can be taken for an option itself.

@@ -1,4 +1,4 @@
-"""The ranges of the settings, which keep a slip of the finger from flooding a server."""
+"""The ranges of the settings, which keep a typo from flooding a server."""
 
 from numbers import Real
 

@@ -14,9 +14,9 @@ from bayes_sd.catalogue import load_catalogue
 from bayes_sd.errors import InputError, warn
 from bayes_sd.readers.fill.replicas import join_ranks
 from bayes_sd.readers.logs.server_arguments import engine_name, server_arguments, unquantised_precision
+from bayes_sd.readers.metrics.connection import checked_url, header_value, is_transient, redacted
 from bayes_sd.readers.metrics.counters import by_engine, start_time
 from bayes_sd.readers.metrics.scrape import Metrics, parse_metrics
-from bayes_sd.readers.metrics.secrets import header_value, redacted
 from bayes_sd.readers.records import ROLE, Record, ToolRun, known
 from bayes_sd.runs.columns import ENGINES, canonical_value
 
@@ -29,7 +29,7 @@ _LOCKED = (401, 403)
 
 
 class Unreachable(InputError):
-    """No answer, a server error or a rate limit: this may pass."""
+    """No answer, a server error or a rate limit, all of which may be transient."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Description:
     served_name: str | None
     # Names this start of the server.
     sweep: str
-    # The scrape that it rests on: it holds until the server restarts.
+    # Comparing with this scrape shows a restart, after which the description may no longer hold.
     first_scrape: Metrics
 
 
@@ -60,7 +60,7 @@ class LiveServer:
         return redacted(text, self.api_key)
 
     def metrics(self, *, patient: bool = False) -> Metrics:
-        """With `patient`, a fault that may pass is tried again a few times."""
+        """With `patient`, it asks again a few times after a transient fault."""
         response = (self._get_patiently if patient else self.get)("/metrics")
         if not response.is_success:
             raise self._refusal("/metrics", response)
@@ -79,7 +79,7 @@ class LiveServer:
     def describe(
         self, metrics: Metrics, given: Mapping[str, Any], *, sends_load: bool = False
     ) -> Description:
-        """`given` has the columns that the user has set, for which a closed route is no loss."""
+        """`given` has the columns that the user has set, so that they need not come from the server."""
         listed = self._json("/v1/models", may_be_locked=not sends_load).get("data")
         model = Record(listed[0] if isinstance(listed, list) and listed else {}, "/v1/models")
         if model.text("id") is None and sends_load:
@@ -108,8 +108,7 @@ class LiveServer:
         if ROLE in replica.values:
             raise InputError(
                 f"{self.url} is only the {replica.values[ROLE]} half of a replica; benchmark its "
-                "router with `vllm bench serve`, "
-                "and import the result"
+                "router with `vllm bench serve`, and import the result"
             )
         started = start_time(metrics)
         moment = datetime.now(UTC) if started is None else datetime.fromtimestamp(started, UTC)
@@ -122,10 +121,10 @@ class LiveServer:
         )
 
     def _json(self, path: str, *, may_be_locked: bool = True) -> Record:
-        """Empty for a route that the server does not have. A fault must not pass for that."""
+        """Empty for a route that the server does not have. A fault raises, so as not to be taken for that."""
         response = self._get_patiently(path)
         is_locked = response.status_code in _LOCKED
-        if _may_pass(response) or (is_locked and not may_be_locked):
+        if is_transient(response.status_code) or (is_locked and not may_be_locked):
             raise self._refusal(path, response)
         try:
             text = redacted(response.text, self.api_key, is_data=True) if response.is_success else "{}"
@@ -136,7 +135,7 @@ class LiveServer:
     def _get_patiently(self, path: str) -> httpx.Response:
         for pause_s in RETRY_PAUSES_S:
             with suppress(Unreachable):
-                if not _may_pass(response := self.get(path)):
+                if not is_transient((response := self.get(path)).status_code):
                     return response
             time.sleep(pause_s)
         return self.get(path)
@@ -160,19 +159,8 @@ class LiveServer:
         return InputError(f"{message}: give the address of vLLM itself, not of a gateway or a redirect")
 
 
-def _may_pass(response: httpx.Response) -> bool:
-    return response.is_server_error or response.status_code == httpx.codes.TOO_MANY_REQUESTS
-
-
 def _base_url(url: str) -> str:
-    """These messages never repeat the URL, as it may hold a secret."""
-    example = "such as http://127.0.0.1:8000"
-    try:
-        parsed = httpx.URL(url.strip())
-    except httpx.InvalidURL:
-        raise InputError(f"the URL is not valid; give one {example}") from None
-    if parsed.scheme not in ("http", "https") or not parsed.host or not 0 < (parsed.port or 80) < 65536:
-        raise InputError(f"give the server's whole URL, {example}")
+    parsed = checked_url(url, "http://127.0.0.1:8000")
     if parsed.userinfo or parsed.query or parsed.fragment:
         raise InputError(f"give the URL without a password or a query. An API key goes in {API_KEY_VARIABLE}")
     return str(parsed).rstrip("/?#").removesuffix("/v1")

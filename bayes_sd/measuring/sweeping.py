@@ -36,6 +36,7 @@ from bayes_sd.measuring.table import (
 from bayes_sd.measuring.workload import Workload, choose_workload
 from bayes_sd.readers.metrics.counters import CounterChange
 from bayes_sd.readers.metrics.scrape import LOW_DRAFTED_SHARE
+from bayes_sd.readers.metrics.series import GENERATED
 from bayes_sd.readers.records import Record
 from bayes_sd.readers.tools.vllm import read_result
 
@@ -260,8 +261,8 @@ class _Sweep:
                 "an overload and not a steady latency"
             )
         at_full_k = 0 < at_its_own_k(row | self.columns)["k"] == self.columns["k"]
-        # A health check is a request too, but hardly a load.
-        tokens = change.of("generation_tokens_total") / max(record.required("total_output_tokens"), 1)
+        # A health check is a request but hardly a load, so other clients must add tokens too.
+        tokens = change.of(GENERATED) / max(record.required("total_output_tokens"), 1)
         is_shared = min(change.completed / requests, tokens) > 1 + _OTHER_TRAFFIC_SHARE
         cautions += _disturbances(change, at_full_k, self.bench.workload)
         return row, cautions, change.completed - requests if is_shared else 0
@@ -278,7 +279,7 @@ def _advice_on_errors(result: Record) -> str:
 
 
 def _disturbances(change: CounterChange, at_full_k: bool, workload: Workload) -> list[str]:
-    """They hold for a whole sweep, so they do not name the run, and are shown once."""
+    """Warnings that hold for a whole sweep. They do not name the run, so that each is shown once."""
     found = []
     unasked = (change.prefix_hit_rate or 0) - workload.prefix_share
     if unasked > _PREFIX_CACHE_SHARE:

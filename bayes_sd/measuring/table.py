@@ -16,7 +16,6 @@ from bayes_sd.measuring.server import Description
 from bayes_sd.readers import read_runs
 from bayes_sd.readers.fill.speculation import follow_schedule
 from bayes_sd.readers.manifest.settings import MODEL_CONFIG, Settings
-from bayes_sd.readers.model_config import SIZE_COLUMNS
 from bayes_sd.readers.records import ToolRun
 from bayes_sd.runs import RESULT_COLUMNS, read_table, write_table
 from bayes_sd.runs.columns import (
@@ -27,6 +26,7 @@ from bayes_sd.runs.columns import (
     NUMBER_COLUMNS,
     REQUEST_COLUMNS,
     SERVER_COLUMNS,
+    SIZE_COLUMNS,
     canonical_value,
 )
 from bayes_sd.runs.precision import precision_in_name
@@ -35,14 +35,10 @@ Row = dict[str, Any]
 
 # Runs with the same value here come from one command against one configuration of a server.
 SETUP_ID = "setup_id"
-# A table may lack these columns, so they are compared where it has them and are no part of that value.
+# A table may lack these columns, so they are left out of that id, and compared where the table has them.
 _COMPARED = (
-    *SERVER_COLUMNS,
-    *LAYOUT_COLUMNS,
-    *LOOKUP_COLUMNS,
-    ENGINES,
-    "prefix_caching",
-    "parallel_drafting",
+    *(*SERVER_COLUMNS, *LAYOUT_COLUMNS, *LOOKUP_COLUMNS),
+    *(ENGINES, "prefix_caching", "parallel_drafting"),
 )
 _MEASURED = (
     *RESULT_COLUMNS,
@@ -77,7 +73,7 @@ def given_columns(values: Mapping[str, Any] | None) -> Row:
 
 
 def shared_columns(server: Description, given: Row) -> Row:
-    """What the server states, under what the user gave: its name for a model may be a path or an alias."""
+    """What the server states. The user's values override it, as its name for a model may be an alias."""
     k = server.columns["k"]
     says_off = canonical_value("method", str(given.get("method"))) == "none"
     for column, agrees in (("k", given.get("k") == k), ("method", says_off == (k == 0))):
@@ -93,10 +89,8 @@ def shared_columns(server: Description, given: Row) -> Row:
         columns.setdefault("precision", named)
     for column, example in {"hardware": "H100", **({"method": "eagle3"} if k else {})}.items():
         if columns.get(column) is None:
-            message = (
-                f"the server does not tell its {column}, which a fit needs: add --set {column}={example}"
-            )
-            warn(f"{message} or the like")
+            option = f"--set {column}={example} or the like"
+            warn(f"the server does not tell its {column}, which a fit needs: add {option}")
     return columns
 
 

@@ -62,8 +62,7 @@ def watch(
                     watcher.reporter.result(what, row)
     watcher.reporter.say(f"runs added to {table.path}: {len(rows)}; skipped: {len(watcher.skipped)}")
     if watcher.skipped and not progress:
-        message = f"windows skipped: {len(watcher.skipped)}. The first was {watcher.skipped[0]}"
-        warn(message)
+        warn(f"windows skipped: {len(watcher.skipped)}. The first was {watcher.skipped[0]}")
     runs = as_frame(rows)
     runs.attrs["skipped"] = watcher.skipped
     return runs
@@ -75,9 +74,9 @@ class _Watcher:
         self.skipped: list[str] = []
         # Where the next window starts. None after an outage.
         self.last: Scrape | None = self._scrape(patient=True)
-        self._meet(self.last)
+        self._describe(self.last)
 
-    def _meet(self, scrape: Scrape) -> None:
+    def _describe(self, scrape: Scrape) -> None:
         """Read the server's settings, at first and after each restart: k may have changed."""
         self.description = self.server.describe(scrape[1], self.given)
         self.columns = shared_columns(self.description, self.given)
@@ -101,7 +100,7 @@ class _Watcher:
                 sweep = shared["sweep"] and f"{shared['sweep']}-e{engine}"
                 name, columns = f"{what}, engine {engine}", shared | {"sweep": sweep}
             if reason := why_not_a_run(own):
-                self._skip(name, reason)
+                self._skip(name, reason.text)
             else:
                 runs.append((name, at_its_own_k(window_run(own) | columns)))
         return runs
@@ -117,7 +116,7 @@ class _Watcher:
                 try:
                     self.last = self._scrape()
                     if restarted := CounterChange(self.latest, self.last[1]).restarted:
-                        self._meet(self.last)
+                        self._describe(self.last)
                 except Contradiction:
                     raise
                 except InputError as error:

@@ -15,7 +15,7 @@ from bayes_sd.readers.fill.inputs import complete_inputs
 from bayes_sd.readers.find import File
 from bayes_sd.readers.manifest.proposal import Proposal
 from bayes_sd.readers.manifest.settings import Settings
-from bayes_sd.readers.manifest.starter import mapping_entries, offer_starter, value_entries, would_spill
+from bayes_sd.readers.manifest.starter import is_for_one_model, mapping_entries, offer_starter, value_entries
 from bayes_sd.readers.messages import Remark, grouped, of_finding, parsed, skipped_lines, within_a_screen
 from bayes_sd.readers.read import Input, Source, drop_summaries, read_inputs, stacked
 from bayes_sd.readers.repeats import repeated_runs
@@ -130,7 +130,7 @@ def _gap_remarks(review: Review, gap: Finding, owners: list[Input]) -> list[Rema
     owner = owners[gap.rows[0]]
     options = " or ".join(f"--set {setting}" for setting in gap.remedy)
     advice = f". Add {options}" if options else ""
-    if options and would_spill(review, gap):
+    if options and is_for_one_model(review, gap):
         values = " or ".join(gap.remedy)
         advice = f". Give {values} for these runs alone, in their table or a manifest"
     if owner.table and owner is owners[gap.rows[-1]] and gap.covers(owner.count):

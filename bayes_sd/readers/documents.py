@@ -2,6 +2,7 @@
 
 import json
 import re
+from codecs import BOM_UTF8
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from bayes_sd.runs.reading import MAX_ROWS
 
 MAX_JSON_BYTES = 1024 * 2**20
 MAX_DEPTH = 100
-# Where GuideLLM lists its requests: in a benchmark, in the list of them, in the report, in the file.
+# GuideLLM's requests lie this deep: in a benchmark, which is in a list, in the report, in the file.
 _BENCHMARK_DEPTH = 4
 _MAX_FIELD_BYTES = 32 * 2**20
 # Per-request records, which are nearly all of a large file and of no use to a run table.
@@ -22,12 +23,15 @@ _JSON_START = re.compile(r"\s*(\{|\[\s*[\[\]{])")
 _YAML_REPORT = re.compile(r"\n(?:benchmarks:|scenario:\r?\n)")
 _SPACE = re.compile(r"\s*")
 _YAML_WORDS = {"null": None, "~": None, "": None, ".inf": "inf", ".nan": None}
-# With a backslash before the quote, the place is inside a string.
+# The end of a key. A quote with a backslash before it is inside a string, and so ends none.
 _AFTER_KEY = re.compile(rb'[^\\]": ?$')
 
 
 def parse_json(text: str, path: Path) -> list[Any]:
-    """Every top-level value: tools append one for each run, with or without a line between."""
+    """Every top-level value: tools append one for each run, with or without a line between.
+
+    After the first sound value, a damaged one is listed as an `InputError`, so that the rest are not lost.
+    """
     decoder, values, position = json.JSONDecoder(), [], 0
     try:
         while (position := _SPACE.match(text, position).end()) < len(text):  # type: ignore[union-attr]
@@ -43,10 +47,8 @@ def parse_json(text: str, path: Path) -> list[Any]:
         damage = InputError(f"{path} line {error.lineno}: {cause}")
         if not values:
             raise damage from error
-        values.append(damage)  # The runs before an interrupted append are sound.
-        values += _whole_lines(
-            text[position:].split("\n")[1:MAX_ROWS], path, text.count("\n", 0, position) + 2
-        )
+        later_lines = text[position:].split("\n")[1:MAX_ROWS]
+        values += [damage, *_whole_lines(later_lines, path, text.count("\n", 0, position) + 2)]
     except RecursionError as error:
         raise InputError(f"{path}: the JSON is nested too deeply to be a benchmark result") from error
     except ValueError as error:
@@ -63,7 +65,7 @@ def is_yaml(text: str, path: Path) -> bool:
 
 
 def whole(documents: list[Any]) -> list[Any]:
-    """For a reader that has no use for the sound part of a damaged file."""
+    """The documents of `parse_json`, for a reader that refuses a file with any damaged part."""
     if damage := [document for document in documents if isinstance(document, InputError)]:
         raise damage[0]
     return documents
@@ -106,7 +108,7 @@ def parse_large_json(path: Path) -> list[Any]:
         return kept
 
     try:
-        view = memoryview(data)[3 if data.startswith(b"\xef\xbb\xbf") else 0 :]
+        view = memoryview(data)[len(BOM_UTF8) if data.startswith(BOM_UTF8) else 0 :]
         return [slim(fields) for fields in msgspec.json.Decoder(dict[str, msgspec.Raw]).decode_lines(view)]
     except RecursionError as error:
         raise InputError(f"{path}: the JSON is nested too deeply to be a benchmark result") from error

@@ -9,8 +9,7 @@ from bayes_sd.catalogue import Catalogue
 from bayes_sd.catalogue.config_files import read_config
 from bayes_sd.catalogue.spellings import llm_key
 from bayes_sd.errors import InputError
-
-SIZE_COLUMNS = ("params_b", "active_params_b", "experts", "experts_per_token", "kv_bytes_per_token")
+from bayes_sd.runs.columns import SIZE_COLUMNS
 
 
 def read_model_config(source: Path) -> dict[str, float]:

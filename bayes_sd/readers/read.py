@@ -18,7 +18,7 @@ from bayes_sd.readers.manifest.proposal import Proposal, UnknownFormat
 from bayes_sd.readers.manifest.settings import Settings
 from bayes_sd.readers.metrics.history import METRICS, read_history
 from bayes_sd.readers.recognise import read_file
-from bayes_sd.readers.records import Contents, Flag, NoRuns, Unrelated
+from bayes_sd.readers.records import RUN_TABLE, Contents, Flag, NoRuns, Unrelated
 from bayes_sd.runs import validation
 from bayes_sd.runs.cells import as_text, tidy
 from bayes_sd.runs.columns import COLUMNS, TEXT_COLUMNS, TIME_COLUMNS
@@ -85,14 +85,10 @@ def read_inputs(
         name = validation.source_name(frame, f"table {number}" if len(frames) > 1 else "table")
         inputs.append(_table_input(None, frame, name))
     for url in filter(is_url, listed):
-        from bayes_sd.readers.metrics.prometheus import (
-            fetch,
-            parse_address,
-        )  # with httpx, which files don't need
+        from bayes_sd.readers.metrics.prometheus import fetch  # It imports httpx, which files don't need.
 
-        address = parse_address(url)
         is_mixture = mixture_test(settings.for_file(None), catalogue)
-        inputs.append(Input(None, read_history(fetch(address, METRICS), address.url, is_mixture)))
+        inputs.append(Input(None, read_history(*fetch(url, METRICS), is_mixture)))
     for file in find_files(s for s in listed if not isinstance(s, pd.DataFrame) and not is_url(s)):
         if settings.skips(file.path):
             continue
@@ -148,7 +144,7 @@ def _table_input(file: File | None, frame: pd.DataFrame, name: str) -> Input:
         ]
         values = pd.Series(cells, frame.index, object)
         frame[column] = values.where(values.notna())
-    return Input(file, Contents(rank=0), Table(name, frame, hints))
+    return Input(file, Contents(rank=RUN_TABLE), Table(name, frame, hints))
 
 
 def drop_summaries(inputs: list[Input]) -> list[str]:

@@ -1,6 +1,7 @@
 """Choosing a reader by what a file holds. A new format is a module, and a line in one of these lists."""
 
 import re
+from codecs import BOM_UTF8
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from bayes_sd.readers.logs import server_notes, transcripts
 from bayes_sd.readers.manifest.mapping import FieldMapping, FieldsMissing, map_columns, map_documents
 from bayes_sd.readers.manifest.proposal import UnknownFormat, propose_mapping
 from bayes_sd.readers.metrics import dump, series
-from bayes_sd.readers.records import Contents, Record, ToolRun, Unrelated, read_each
+from bayes_sd.readers.records import SUMMARY, Contents, Record, ToolRun, Unrelated, read_each, run_places
 from bayes_sd.readers.tools import (
     aiperf,
     evalscope,
@@ -150,7 +151,7 @@ def _read_mapped(path: Path, mapping: FieldMapping) -> pd.DataFrame:
     else:
         table = map_columns(read_cells(path, headings=mapping.fields.values()), mapping, path)
     table = tidy(table, str(path), every_column=True).dropna(how="all")
-    # With a source, a row that says nothing of speculation is asked about and not taken to have had none.
+    # In a table with a source column, a blank k is asked for. In a typed one it would mean no speculation.
     return table if "source" in table else table.assign(source=[f"{path} row {row}" for row in table.index])
 
 
@@ -159,7 +160,7 @@ def _read_known(path: Path) -> Read:
     if start.startswith(BINARY_TABLE_STARTS):
         return read_table(path)
     is_large = size_of(path, MAX_TEXT_BYTES) > MAX_TEXT_BYTES
-    if is_large and start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
+    if is_large and start.removeprefix(BOM_UTF8).lstrip().startswith(b"{"):
         return _read_json(parse_large_json(path), path)
     if (is_large or has_nuls(start)) and (log := transcripts.read_large_log(path)):
         return log
@@ -204,7 +205,6 @@ def _with_plain_numbers(rows: list[Row]) -> list[Row]:
 
 
 def _read_json(documents: list[Any], path: Path) -> Read:
-    damage = [str(document) for document in documents if isinstance(document, InputError)]
     items = [
         item
         for document in documents
@@ -214,21 +214,17 @@ def _read_json(documents: list[Any], path: Path) -> Read:
     first = items[0] if items and isinstance(items[0], dict) else {}
     read = next((read for is_format, read in _JSON_FORMATS if is_format(first)), None)
     if read is None:
-        if damage:
-            raise InputError(damage[0])
+        whole(documents)
         raise UnknownFormat(f"{path}: {_UNKNOWN}", propose_mapping(documents[0]))
-    places = [f"{path} run {number}" for number in range(1, len(items) + 1)] if items[1:] else [str(path)]
     try:
-        contents = read(list(map(Record, items, places)), path)
-    except InputError as error:
-        if damage:  # What parsed before the damage is then only a fragment.
-            raise InputError(damage[0]) from error
+        contents = read(list(map(Record, items, run_places(path, len(items)))), path)
+    except InputError:
+        whole(documents)  # Damage is the likelier cause, since what parsed before it may be a fragment.
         raise
     if isinstance(contents, pd.DataFrame):
-        if damage:
-            raise InputError(damage[0])
+        whole(documents)
         return contents
-    contents.refused += damage
+    contents.refused += [str(document) for document in documents if isinstance(document, InputError)]
     if isinstance(documents[0], list):
-        contents.rank = 2  # A sweep's summary.json lists the runs of the files beside it.
+        contents.rank = SUMMARY  # A sweep's summary.json lists the runs of the files beside it.
     return contents

@@ -15,20 +15,22 @@ from bayes_sd.runs.lengths import shape_column
 
 RAMPED = "the load was ramped up during the run, so it is not one steady load"
 PERCENTILES = (50, 90, 95, 99)
-# What a reader may say beside the columns. Filling a run in uses these up.
+# Values that a reader passes to `fill` beside the columns. They do not reach the run table.
 DRAFTED_K = "drafted_k"  # The mean draft tokens in a step, where that is below the server's k.
 SCHEDULE = "k_by_batch_size"  # vLLM's k by batch size, as JSON.
 COPIES = "server_copies"  # Equal, independent servers that shared the load.
 ROLE = "pool_role"  # "prefill" or "decode".
 IF_MIXTURE = "if_mixture_"  # Before a column's name: its value if the model has experts.
+# A file's rank. Of two files with the same run the lower counts, since it has more of what is known.
+RUN_TABLE, FULL_RESULT, SUMMARY, LAST_RESORT = range(4)
 _PER_SECOND = {"ns": 1e9, "us": 1e6, "ms": 1e3, "s": 1, "sec": 1, "seconds": 1}
-# Answers this much shorter than asked for lack something. It was reasoning if the first token took between
-# these multiples of the time that the missing tokens would.
-_SHORT_ANSWERS, _AS_LATE = 0.8, (0.5, 2)
-_REASONS = re.compile(r"gpt-oss|deepseek-r1|qwq|thinking|reason", re.IGNORECASE)
-# Uneven lengths part a mean TPOT from (latency - TTFT) / tokens by less than this ratio.
+# Answers below this share of the length asked for have tokens missing. Those were reasoning tokens if TTFT
+# is between these multiples of the time that it takes to generate them.
+_SHORT_ANSWERS, _REASONING_TTFT = 0.8, (0.5, 2)
+_REASONING_MODEL = re.compile(r"gpt-oss|deepseek-r1|qwq|thinking|reason", re.IGNORECASE)
+# With uneven lengths, a mean TPOT differs from (latency - TTFT) / tokens, but by less than this ratio.
 _TPOT_DISAGREES = 1.25
-# A ramp over at most this share of a run leaves its means those of the steady load.
+# A ramp-up that takes at most this share of a run hardly changes its means.
 _BRIEF_RAMP = 0.1
 # A column and a cause to warn about. Runs with the same pair share one warning.
 Flag = tuple[str, str]
@@ -41,11 +43,11 @@ class ToolRun:
     flags: list[Flag] = field(default_factory=list)
     # Values that give way to the user's settings.
     defaults: dict[str, Any] = field(default_factory=dict)
-    # Whether a tool that would have recorded drafts saw one token a chunk.
+    # Whether the client got one token in each streamed chunk, as it does without speculation.
     single_tokens: bool = False
-    # The client's count, which stands in for an acceptance length that nothing else gives.
+    # As the client counted them. It stands in for the acceptance length where nothing else gives that.
     tokens_per_chunk: float | None = None
-    # The server that its own file describes for it.
+    # Its server, if the same file describes one.
     server: "ServerReport | None" = None
     # Figures that are the same in every copy of the run, even one that was rounded for print.
     fingerprint: tuple[float, ...] | None = None
@@ -61,7 +63,7 @@ class ToolRun:
         self.values |= {
             name: encodable(value) if isinstance(value, str) else value
             for name, value in values.items()
-            if not _is_blank(value)
+            if value is not None and not (isinstance(value, str) and not value)
         }
 
     def drop(self, *starts: str) -> None:
@@ -93,9 +95,7 @@ class Contents:
     # Why some of its runs cannot be used.
     refused: list[str] = field(default_factory=list)
     servers: list[ServerReport] = field(default_factory=list)
-    # Of two files with the same run, the lower rank counts: 0 for a run table, which may hold what
-    # the user added, 1 for a tool's full result, and more for its summaries.
-    rank: int = 1
+    rank: int = FULL_RESULT
     # Files of one family in one folder cover the same benchmark, though their figures may differ.
     family: str | None = None
     # A saved answer of Prometheus, which is read together with the others in its folder.
@@ -174,11 +174,8 @@ class Record:
 
 
 def known(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Without those that are None."""
     return {name: value for name, value in values.items() if value is not None}
-
-
-def _is_blank(value: Any) -> bool:
-    return value is None or (isinstance(value, str) and not value)
 
 
 def _short(value: Any) -> str:
@@ -197,6 +194,11 @@ def read_each[R](records: Iterable[R], read: Callable[[R], ToolRun]) -> Contents
         except InputError as error:
             contents.refused.append(str(error))
     return contents
+
+
+def run_places(path: Path, count: int) -> list[str]:
+    """How messages name each of a file's runs."""
+    return [f"{path} run {number}" for number in range(1, count + 1)] if count > 1 else [str(path)]
 
 
 def time_columns(
@@ -229,11 +231,9 @@ def length_columns(column: str, summary: Record, keys: Mapping[str, str]) -> dic
 
 def tpot_from_latency(values: Mapping[str, Any]) -> float | None:
     latency, ttft, length = (values.get(name) for name in ("latency_s", "ttft_s", "output_tokens"))
-    return (
-        (latency - ttft) / (length - 1)
-        if latency and ttft and length and latency > ttft and length > 1
-        else None
-    )
+    if latency and ttft and length and latency > ttft and length > 1:
+        return (latency - ttft) / (length - 1)
+    return None
 
 
 def correct_tpot(run: ToolRun) -> None:
@@ -251,10 +251,8 @@ def drop_hidden_reasoning(run: ToolRun, asked: float | None) -> None:
     counted, ttft, tpot = map(run.number, ("output_tokens", "ttft_s", "tpot_s"))
     if not asked or not counted < _SHORT_ANSWERS * asked:
         return
-    missing_s = (asked - counted) * tpot
-    if ttft > missing_s * _AS_LATE[0] and (
-        ttft < missing_s * _AS_LATE[1] or _REASONS.search(str(run.values.get("model")))
-    ):
+    least, most = (multiple * (asked - counted) * tpot for multiple in _REASONING_TTFT)
+    if ttft > least and (ttft < most or _REASONING_MODEL.search(str(run.values.get("model")))):
         run.drop("output_tokens", "ttft")
         cause = (
             f"the tool leaves out reasoning tokens: it counted {counted:.0f} of the {asked:g} asked for, and "
@@ -284,8 +282,8 @@ def check_no_ramp(record: Record, ramp_s: float | None, duration_s: float | None
         raise record.error(RAMPED)
 
 
-def counted(record: Record, completed: float, failed: float | None) -> ToolRun:
-    """A new run with its request counts: refused if none succeeded, flagged if some failed."""
+def new_run(record: Record, completed: float, failed: float | None) -> ToolRun:
+    """With its request counts. It is refused if no request succeeded, and flagged if some failed."""
     if completed <= 0:
         raise record.error(f"all {failed:g} requests failed" if failed else "no request was completed")
     run = ToolRun(record.place, {"requests": completed, "failed": failed})

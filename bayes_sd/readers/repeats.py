@@ -36,7 +36,7 @@ def merge_printed_copies(files: list[Contents], catalogue: Catalogue, skipped: l
                 first.values, first.defaults = copy.values | first.values, copy.defaults | first.defaults
                 notes.append(f"{copy.place}: the same run as {first.place}, counted once")
                 continue
-            # One of the two was pasted in the wrong place, and only a saved file is beyond that uncertainty.
+            # One of the two was pasted in the wrong place. Only a tool's own file is sure not to have been.
             cause = f"the same figures stand elsewhere under another {differing}, so their origin is unclear"
             skipped.append(f"{copy.place}: {cause}")
             if first.is_printed and id(first) not in dropped:

@@ -103,7 +103,7 @@ def _has_no_text(values: pd.Series) -> bool:
 def only_numbers(values: pd.Series) -> np.ndarray:
     """A column whose numbers have been read, with NaN for the text that is left in it."""
     numbers = values if values.dtype.kind in "fiu" else values.mask(values.map(type).eq(str))
-    return np.asarray(numbers.to_numpy(dtype=float, na_value=np.nan, copy=True))
+    return np.asarray(numbers.to_numpy(dtype=float, na_value=np.nan))
 
 
 def _in_our_unit(values: pd.Series, column: Any, heading: str, per_unit: float) -> pd.Series:

@@ -8,8 +8,9 @@ SERVER_COLUMNS = (
     *("kv_cache_dtype", "gpu_memory_utilization", "max_model_len", "max_num_batched_tokens"),
     *("eager", "pipeline_parallel"),
 )
+SIZE_COLUMNS = ("params_b", "active_params_b", "experts", "experts_per_token", "kv_bytes_per_token")
 LAYOUT_COLUMNS = ("data_parallel", "expert_parallel")
-# Beside these, the plain columns describe one decode worker.
+# A replica with separate prefill and decode servers has these. Its other columns describe a decode worker.
 POOL_COLUMNS = (
     *("prefill_workers", "decode_workers"),
     *("prefill_gpus", "prefill_data_parallel", "prefill_expert_parallel"),
@@ -22,9 +23,9 @@ SHARE_COLUMNS = ("alpha", "gpu_memory_utilization", "prefix_hit_rate")
 # True is 1 and false is 0.
 SWITCH_COLUMNS = ("eager", "expert_parallel", "prefill_expert_parallel")
 TRUE_WORDS, FALSE_WORDS = ("true", "yes", "y", "t", "on"), ("false", "no", "n", "f", "off")
-# Two further columns that are read where a table has them: the data-parallel engines of a server of which
-# the row describes one, and vLLM's setting that forces acceptance when it is "synthetic".
-ENGINES, REJECTION = "data_parallel_size", "rejection_sample_method"
+# Not among our columns, but read where a table has them.
+ENGINES = "data_parallel_size"  # The independent engines of a server, of which the row describes one.
+REJECTION = "rejection_sample_method"  # vLLM forces acceptance when this is "synthetic".
 # Each is the median, p90, p95 and p99 of a length, as multiples of its mean. A trace gives them.
 SHAPE_COLUMNS = ("input_tokens_shape", "output_tokens_shape")
 REQUEST_COLUMNS = (
@@ -32,7 +33,7 @@ REQUEST_COLUMNS = (
     *SHAPE_COLUMNS,
 )
 CASE_COLUMNS = (
-    *("model", "params_b", "active_params_b", "experts", "experts_per_token", "kv_bytes_per_token"),
+    *("model", *SIZE_COLUMNS),
     *("precision", "hardware", "gpus", "engine", "max_num_seqs", "kv_cache_tokens"),
     *(*SERVER_COLUMNS, *LAYOUT_COLUMNS, *POOL_COLUMNS),
     *("method", "drafter", "drafter_params_b", "k", *LOOKUP_COLUMNS),
@@ -104,9 +105,9 @@ _TIME_NAME = re.compile(
     r"(?:(mean|avg|median|p\d\d|std)_)?(latency|e2el|e2e_latency|ttft|tpot|duration)"
     r"(?:_(mean|avg|median|p\d\d|std|sd))?(?:_in)?_(s|secs?|seconds|ms|msec|milliseconds)"
 )
-# The version that a build gives itself where its source has no release's tag.
+# A build from source calls itself 0.1.dev123 or the like, whichever release it follows.
 SOURCE_BUILD = re.compile(r"(?<![\w.])v?0\.[01](?:\.0)?\.dev\d*\S*")
-# A slip of a letter or two in a long name scores above this.
+# A typo of a letter or two in a long name scores above this.
 _TYPO_LIKENESS = 0.85
 _STATISTICS = {"": "", "mean": "", "avg": "", "median": "_p50", "std": "_sd"}
 
@@ -128,6 +129,12 @@ def known_column(name: object) -> tuple[str, float] | None:
         if column in COLUMNS:
             return column, 1000 if time[4].startswith("m") else 1
     return next(((column, 1) for column in COLUMNS if column.replace("_", "") == plain), None)
+
+
+def column_of(heading: object) -> str:
+    """The column that a heading means, or else the heading in snake case."""
+    known = known_column(heading)
+    return known[0] if known else snake_case(heading)
 
 
 def intended_column(name: object) -> str | None:

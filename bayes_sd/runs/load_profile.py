@@ -14,20 +14,21 @@ import numpy as np
 SUSTAINED_S = 900.0
 WINDOWS_S = SUSTAINED_S / 2 ** (np.arange(1, 23) / 2)
 _STANDARD_ERRORS = 3.0
-# Up to this share of a steady stream's requests would pass for surges, so fewer must be clearer still.
+# Up to this share of a steady stream's requests look like surges, so fewer than that need a stricter test.
 _BY_CHANCE = 0.008
-# The requests whose surroundings are looked at: in all, and the least and most in one period.
+# How many requests are sampled, to see what arrives around each: in all, and at least and most in a period.
 _SAMPLES, _LEAST_SAMPLES, _MOST_SAMPLES = 25_000, 8, 2_000
 # Mean lengths within this ratio are one mix.
 _SAME_MIX, _MOST_MIXES = 1.3, 5
-# Counted from the hardest request, the shares at which a new level begins unless it is nearly as hard.
+# With the requests ranked from the heaviest load down, a new level begins at each of these shares of them,
+# unless its load is within this ratio of the level before.
 _SHARES, _SAME_LEVEL = np.array([0.003, 0.007, 0.015, 0.03, 0.05, 0.08, 0.13, 0.22, 0.35, 0.55, 0.8]), 1.04
 # More periods get only every third of those shares.
 _FEW_PERIODS = 48
-# The rough work in an uncached, an output and a prompt token. It only weighs neighbours of other lengths.
+# The rough cost of an uncached, an output and a prompt token. It only converts between mixes of lengths.
 _WORK = np.array([1.0, 4.0, 0.05])
 # In ranking surges, arrivals count as spread over at least this long.
-_FELT_S = 3.0
+_SHORTEST_SURGE_S = 3.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,10 +82,10 @@ class _Around(NamedTuple):
     sums: np.ndarray  # 4 × samples: requests, uncached tokens, output tokens and prompt tokens
     squares: np.ndarray
 
-    def departure(self, rates: np.ndarray, gaps: float) -> np.ndarray:
+    def departure(self, rates: np.ndarray, gap_variance: float) -> np.ndarray:
         """From `rates`, in standard errors. One huge prompt is its own standard error, and so no surge."""
         expected = rates * self.seconds
-        spread = self.squares * np.maximum(expected / self.sums, 1.0) * gaps
+        spread = self.squares * np.maximum(expected / self.sums, 1.0) * gap_variance
         return (self.sums - expected) / np.sqrt(spread)
 
 
@@ -93,12 +94,14 @@ def profile_of(
     tokens: np.ndarray,
     periods: np.ndarray,
     peak_rps: np.ndarray,
-    gaps: float,
+    gap_variance: float,
     columns_of: Callable[[np.ndarray], dict[str, Any]],
 ) -> Profile:
-    """`tokens` are each request's uncached, output and prompt tokens, and `gaps` the arrivals' variability.
+    """`tokens` are each request's uncached, output and prompt tokens.
 
-    `periods` has the starts and ends of stretches that each have requests. `columns_of` describes some.
+    `gap_variance` is that of the gaps between arrivals over their squared mean, which is 1 for Poisson.
+    `periods` has the starts and ends of stretches that each have requests. `columns_of` gives the case
+    columns of the requests that a mask picks.
     """
     starts, ends = periods
     bounds = np.searchsorted(seconds, np.asarray(starts))
@@ -115,7 +118,7 @@ def profile_of(
     long, short = (
         [around(width) for width in widths] for widths in (SUSTAINED_S * 2 ** doublings[::-1], WINDOWS_S)
     )
-    (rates, surge), lengths = _loads(long, short, gaps), _lengths(long + short[1::2])
+    (rates, surge), lengths = _loads(long, short, gap_variance), _lengths(long + short[1::2])
     mix = _mixes(np.log(lengths))
     # Each request belongs with the sampled one that stands for it.
     of_request = np.repeat(mix, np.diff([0, *((samples[1:] + samples[:-1] + 1) // 2), len(seconds)]))
@@ -127,7 +130,7 @@ def profile_of(
     busiest = np.zeros((len(counts), len(members)))
     np.maximum.at(busiest, (period, mix), rps)
 
-    hardness = np.maximum(rps, (arrivals / (WINDOWS_S + _FELT_S)).max(axis=1))
+    hardness = np.maximum(rps, (arrivals / (WINDOWS_S + _SHORTEST_SURGE_S)).max(axis=1))
     shares = _SHARES[1::3] if len(counts) > _FEW_PERIODS else _SHARES
     levels, sizes = _levels(period * len(members) + mix, hardness, taken[period], shares)
     return Profile(
@@ -162,17 +165,17 @@ def _windows(
     return around
 
 
-def _loads(long: list[_Around], short: list[_Around], gaps: float) -> tuple[np.ndarray, np.ndarray]:
+def _loads(long: list[_Around], short: list[_Around], gap_variance: float) -> tuple[np.ndarray, np.ndarray]:
     """The sustained rates, and windows × 4 × samples of what arrives in a surge.
 
     A rate is that of the longest window which no shorter one contradicts (Lepski's method).
     """
     rates = long[0].sums / long[0].seconds
     for found in long[1:]:
-        differs = (np.abs(found.departure(rates, gaps)) > _STANDARD_ERRORS).any(axis=0)
+        differs = (np.abs(found.departure(rates, gap_variance)) > _STANDARD_ERRORS).any(axis=0)
         rates = np.where(differs, found.sums / found.seconds, rates)
     # So many windows are tried that a stricter test is needed for any of them to count.
-    departures = np.array([found.departure(rates, gaps).max(axis=0) for found in short])
+    departures = np.array([found.departure(rates, gap_variance).max(axis=0) for found in short])
     is_surge = departures.max(axis=0) > _STANDARD_ERRORS + 0.5
     if is_surge.mean() < _BY_CHANCE:
         is_surge = departures.max(axis=0) > _STANDARD_ERRORS + 2

@@ -18,7 +18,7 @@ class Finding:
     remedy: tuple[str, ...] = ()
 
     def covers(self, rows: int) -> bool:
-        """Whether it is best told of a whole table of so many rows. An unknown size is told of its model."""
+        """Whether to report it once for a table of so many rows. A size is reported for each model."""
         return len(self.rows) >= rows and self.column != "params_b"
 
     def only(self, rows: np.ndarray) -> "Finding":

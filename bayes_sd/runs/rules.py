@@ -39,7 +39,7 @@ _ROUNDING = 0.006
 _LENGTH_ROUNDING, _PERCENTILE_ROUNDING = 0.05, 0.99
 # A hundred trillion parameters: beyond it, the count itself was typed.
 _MOST_BILLIONS = 1e5
-# Means over different requests can part by these ratios; a wrong unit parts them by a thousand.
+# Means over different requests can differ by these ratios, whereas a wrong unit gives a thousand.
 _TTFT_OVER_LATENCY, _TPOT_OVER_LATENCY, _LATENCY_OVER_DURATION, _IN_FLIGHT_OVER_CAP = 1.5, 20, 3, 100
 # Slower than both of these, a latency is more likely to be in milliseconds.
 _SLOWEST_TOKEN_S, _SLOW_LATENCY_S = 3, 100
@@ -110,9 +110,9 @@ def fill_precision(review: Review) -> None:
 
 
 def fill_untold_settings(review: Review, frame: pd.DataFrame) -> None:
-    """Only a server in development mode tells `measure` its settings, so there a blank is no default.
+    """A server tells `measure` its settings only in development mode, so a blank there is not a default.
 
-    Servers that were measured to compare their speculation are alike in the rest.
+    Servers that were measured to compare their speculation are taken to be alike in their other settings.
     """
     if "setup_id" not in frame:
         return
@@ -143,15 +143,15 @@ def check_split_deployments(review: Review) -> None:
             review.caution(elsewhere.to_numpy() & ~review.has(column), column, cause)
 
 
-def check_speculation(review: Review, *, cases: bool, may_hide: np.ndarray) -> None:
+def check_speculation(review: Review, *, cases: bool, blank_is_unknown: np.ndarray) -> None:
     shares = _read_shares(review)
     k = review["k"]
     review.fill("k", 0, review["method"] == "none")
     if not cases:
         review.fill("k", shares["count"], review.has("acceptance_by_position"))
     signs = np.any([review.has(column) for column in ("method", "k", "drafter", *ACCEPTANCE_COLUMNS)], axis=0)
-    # A typed row that says nothing of speculation had none. Where it may be hidden, blank is unknown.
-    review.fill("k", 0, ~signs & (cases | ~may_hide))
+    # A typed row that says nothing of speculation had none, but an imported one may just not record it.
+    review.fill("k", 0, ~signs & (cases | ~blank_is_unknown))
     off = k == 0
     review.fill("method", "none", off)
     if cases:

@@ -116,9 +116,8 @@ def examine(
     with np.errstate(invalid="ignore", over="ignore"):
         rules.check_ranges(review)
         rules.check_requests(review)
-        rules.check_speculation(
-            review, cases=cases, may_hide=review.has("source") | from_tools | _hints_at_speculation(frame)
-        )
+        blank_is_unknown = review.has("source") | from_tools | _hints_at_speculation(frame)
+        rules.check_speculation(review, cases=cases, blank_is_unknown=blank_is_unknown)
         rules.read_forced_acceptance(review, frame)
         fill_sizes(review, catalogue or load_catalogue())
         rules.check_deployment(review)
@@ -143,7 +142,7 @@ def _hints_at_speculation(frame: pd.DataFrame) -> np.ndarray:
 
 
 def _numbers(values: pd.Series, column: str, review: Review) -> np.ndarray:
-    numbers = only_numbers(values)
+    numbers = only_numbers(values).copy()  # The rules fill it in place.
     if values.dtype == object:
         is_text = values.notna().to_numpy() & np.isnan(numbers)
         for text in values[is_text].unique()[:_MOST_BAD_TEXTS]:

@@ -7,14 +7,14 @@ from bayes_sd.runs.review import Review
 
 # Runs of one workload differ in acceptance length by less than this ratio.
 _SAME_ACCEPTANCE = 1.25
-# Over fewer drafts than this, chance alone can part two runs so far.
+# Over fewer drafts than this, two runs can differ so much by chance.
 _LEAST_DRAFTS = 300
 # Mean lengths within this ratio of the next count as the same requests.
 _SAME_LENGTHS = 1.25
 
 
 def tell_workloads_apart(review: Review, may_rename: np.ndarray | bool) -> None:
-    """Name them by their lengths. Where that does not part them, or the label is the user's, ask.
+    """Name them by their lengths. Where that does not separate them, or the label is the user's, ask.
 
     A fit pools acceptance within a workload, so their average would stand for prompts that nobody sent.
     """

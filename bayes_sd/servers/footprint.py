@@ -17,7 +17,7 @@ from bayes_sd.servers.versions import (
 # Llama-3.1-8B's, from which those of a model outside the catalogue are scaled.
 _TYPICAL_PARAMS_B, _TYPICAL_KV_BYTES, _TYPICAL_LAYERS = 8.0, 131_072, 32
 _KV_EXPONENT, _LAYERS_EXPONENT, _FEWEST_LAYERS = 0.4, 0.3, 16.0
-# Something is always outside the experts, however the publisher rounded.
+# Attention and embeddings are outside the experts, even if the published sizes are too rounded to show it.
 _MOST_IN_EXPERTS = 0.995
 # Sparse latent attention keeps its rotary part at 16 bits and adds scales: 656 bytes in place of 1,152.
 _SPARSE_LATENT_FP8_SHARE = 656 / 1152
@@ -128,10 +128,8 @@ def _shape(llm: LLM, server: ServerSpec, *, padded: bool) -> CacheShape:
     state, blocks = llm.state_bytes / split, 1
     if full and llm.recurrent_layers:
         filled = memory.padded_layers(full, llm.recurrent_layers)
-        state, blocks = (
-            state * (filled[1] / llm.recurrent_layers if padded else 1),
-            max(filled) // min(filled),
-        )
+        state *= filled[1] / llm.recurrent_layers if padded else 1
+        blocks = max(filled) // min(filled)
     version = likely_version(server.engine)
     caches, keeps = (
         bool(state) and version >= first for first in (HYBRID_PREFIXES_FROM, KEEPS_RESUME_STATE_FROM)

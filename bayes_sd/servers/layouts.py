@@ -16,7 +16,7 @@ def legal_layouts(
 
     Unless `counts` are given, a worker has a power of two of GPUs, within one NVLink domain, or one host if
     they are on PCIe. A mixture is tried with expert parallelism, and with it at each data-parallel size.
-    Tensor parallelism stays in a host or two, since every layer waits for it twice. Whether a request fits
+    Tensor parallelism stays within eight GPUs, since every layer waits for it twice. Whether a request fits
     too is for `Feasibility` to say.
     """
     gpu, version = server.gpu, version or server.version or NEWEST

@@ -61,10 +61,10 @@ def admitted_bytes(shape: CacheShape, tokens: float, k: int, in_flight: float) -
 
 def longest_request(shape: CacheShape, cache: float, k: int, in_flight: float) -> float:
     """The inverse of `admitted_bytes`. It is negative where not even a state fits."""
-    room, window = cache - admitted_bytes(shape, 0, k, in_flight), shape.window + in_flight
-    if room <= shape.per_token * window:
-        return room / shape.per_token
-    return (room - shape.windowed * window) / shape.growing
+    free, window = cache - admitted_bytes(shape, 0, k, in_flight), shape.window + in_flight
+    if free <= shape.per_token * window:
+        return free / shape.per_token
+    return (free - shape.windowed * window) / shape.growing
 
 
 def share_of_heads(kv_heads: int | None, tensor_parallel: int) -> float:

@@ -38,7 +38,7 @@ def _count(cell: float) -> int:
 
 
 def pools_of(case: Mapping[str, Any]) -> Pools | None:
-    """What a case leaves open is one worker in each pool, with as many GPUs."""
+    """Unless the case says otherwise, each pool has one worker, and both workers have the same GPUs."""
     row = {column: case.get(column, 0) for column in ("gpus", *POOL_COLUMNS)}
     if not any(row[column] > 0 for column in POOL_COLUMNS):
         return None
@@ -57,15 +57,14 @@ def sized_llm(row: Mapping[str, Any], catalogue: Catalogue) -> LLM:
     llm = catalogue.llm(row["model"]) or LLM(row["model"], 0.0, 0.0)
     is_mixture = row["experts_per_token"] < row["experts"]
     share = row["experts_per_token"] / row["experts"] if is_mixture else 1.0
+    kv_bytes = row["kv_bytes_per_token"]
     return replace(
         llm,
         params_b=row["params_b"],
         active_params_b=row["active_params_b"] if row["active_params_b"] > 0 else row["params_b"] * share,
         experts=int(row["experts"]) if is_mixture else None,
         experts_per_token=int(row["experts_per_token"]) if is_mixture else None,
-        kv_bytes_per_token=row["kv_bytes_per_token"]
-        if row["kv_bytes_per_token"] > 0
-        else llm.kv_bytes_per_token,
+        kv_bytes_per_token=kv_bytes if kv_bytes > 0 else llm.kv_bytes_per_token,
     )
 
 

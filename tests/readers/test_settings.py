@@ -86,7 +86,7 @@ def test_a_setting_fills_blanks_and_says_when_it_was_not_applied(read):
         ({"pattern": "k{k"}, "unbalanced braces"),
         ({"pattern": "k{k}/*.json"}, "does not match"),
         ({"manifest": "absent.toml"}, "cannot read absent.toml"),
-        ({"set": {"model_config": "absent.json"}}, "absent.json: cannot be read"),
+        ({"set": {"model_config": "absent.json"}}, "cannot read .*absent.json"),
     ],
 )
 def test_a_bad_setting(read, samples, options, cause):

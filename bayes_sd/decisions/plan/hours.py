@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from bayes_sd.readers.times import HOUR
 from bayes_sd.readers.traffic.curve import Traffic
-from bayes_sd.readers.traffic.times import HOUR
 
 
 class Hours(NamedTuple):

@@ -26,7 +26,7 @@ KEPT_OWN = "kept the file's own value"
 _SPECULATION = ("method", "drafter", "drafter_params_b", "k", *LOOKUP_COLUMNS, REJECTION, *ACCEPTANCE_COLUMNS)
 # Wide enough for a number that was saved with fewer digits.
 _SAME_NUMBER = 1e-4
-# The client's count runs a little below the server's, but not by this much on the same traffic.
+# On the same traffic, a client's tokens per chunk are at least this share of the acceptance length.
 _CHUNKS_FAR_BELOW = 0.7
 
 
@@ -44,13 +44,15 @@ def agree(column: str, one: Any, other: Any, catalogue: Catalogue) -> bool:
     return bool(one == other)
 
 
-def apply_settings(run: ToolRun, settings: Mapping[str, Any], catalogue: Catalogue, *, typed: bool) -> None:
+def apply_settings(
+    run: ToolRun, settings: Mapping[str, Any], catalogue: Catalogue, *, in_table: bool
+) -> None:
     """Settings fill what the file leaves blank. Only a tool's name for the model is replaced.
 
     That name is whatever the server was told to answer to: often an alias or a path.
     """
     run.add({name: value for name, value in run.defaults.items() if name not in settings} | run.values)
-    was_off, is_closed_loop = is_off(run.values), not typed and run.values.get("arrivals") == "closed"
+    was_off, is_closed_loop = is_off(run.values), not in_table and run.values.get("arrivals") == "closed"
     for column, value in settings.items():
         stated = run.values.get(column)
         if value is None or column == MODEL_CONFIG or (was_off and column in _SPECULATION):
@@ -60,7 +62,7 @@ def apply_settings(run: ToolRun, settings: Mapping[str, Any], catalogue: Catalog
         if stated is None or (column == "engine" and str(value).lower().startswith(f"{stated} ")):
             run.values[column] = value
             run.filled_by_settings.add(column)
-        elif column == "model" and not typed:
+        elif column == "model" and not in_table:
             run.values[column] = value
             if "precision" not in settings and not precision_in_name(str(value)):
                 run.add({"precision": precision_in_name(str(stated))} | run.values)
@@ -102,13 +104,13 @@ def add_server_reports(
     run: ToolRun, served_as: Any, reports: list[ServerReport], catalogue: Catalogue
 ) -> list[Path]:
     """Fill blanks from the reports that fit the run, where they agree. Returns the files of those."""
-    known = run.values | ({"k": 0, "method": "none"} if is_off(run.values) else {})
-    fitting = [report for report in reports if _fits(report, known, served_as, catalogue)]
+    stated = run.values | ({"k": 0, "method": "none"} if is_off(run.values) else {})
+    fitting = [report for report in reports if _fits(report, stated, served_as, catalogue)]
     paths = list(dict.fromkeys(report.path for report in fitting))
     taken = {}
     for column in dict.fromkeys(column for report in fitting for column in report.values):
         first, *others = (report.values[column] for report in fitting if column in report.values)
-        if column in (*ACCEPTANCE_COLUMNS, DRAFTED_K) or column in known:
+        if column in (*ACCEPTANCE_COLUMNS, DRAFTED_K) or column in stated:
             continue
         if all(agree(column, first, other, catalogue) for other in others):
             taken[column] = first
@@ -124,7 +126,7 @@ def add_server_reports(
         ):
             taken["model"] = checkpoint
     counted = [report.values for report in fitting if "drafts" in report.values]
-    if counted and not any(column in known for column in ACCEPTANCE_COLUMNS):
+    if counted and not any(column in stated for column in ACCEPTANCE_COLUMNS):
         fullest = max(counted, key=lambda values: values["drafts"])
         # The count stays out: it is the whole server's, and would be counted again for each of its runs.
         taken |= {
@@ -157,8 +159,8 @@ def check_given_k(run: ToolRun, served_as: Any, reports: list[ServerReport], cat
         run.flags.append(("k", cause))
 
 
-def _fits(report: ServerReport, known: Mapping[str, Any], served_as: Any, catalogue: Catalogue) -> bool:
-    ours = [name for name in (known.get("model"), served_as) if name is not None]
+def _fits(report: ServerReport, stated: Mapping[str, Any], served_as: Any, catalogue: Catalogue) -> bool:
+    ours = [name for name in (stated.get("model"), served_as) if name is not None]
     theirs = [name for name in (report.values.get("model"), *report.served_as) if name is not None]
     if ours and theirs and not any(agree("model", one, other, catalogue) for one in ours for other in theirs):
         return False
@@ -166,5 +168,5 @@ def _fits(report: ServerReport, known: Mapping[str, Any], served_as: Any, catalo
     named, served = precision_in_name(str(served_as or "")), report.values.get("precision")
     if named and served not in (None, named) and served_as not in theirs:
         return False
-    shared = [column for column in ("k", "method") if column in known and column in report.values]
-    return all(agree(column, known[column], report.values[column], catalogue) for column in shared)
+    shared = [column for column in ("k", "method") if column in stated and column in report.values]
+    return all(agree(column, stated[column], report.values[column], catalogue) for column in shared)

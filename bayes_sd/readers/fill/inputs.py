@@ -14,11 +14,11 @@ from bayes_sd.readers.fill import blanks, replicas, speculation
 from bayes_sd.readers.find import File
 from bayes_sd.readers.logs.pools import pool_columns
 from bayes_sd.readers.manifest.settings import MODEL_CONFIG, Settings
-from bayes_sd.readers.model_config import SIZE_COLUMNS, read_model_config
+from bayes_sd.readers.model_config import read_model_config
 from bayes_sd.readers.read import Input, Table
 from bayes_sd.readers.records import COPIES, DRAFTED_K, IF_MIXTURE, ROLE, SCHEDULE, ServerReport, ToolRun
 from bayes_sd.readers.repeats import merge_printed_copies
-from bayes_sd.runs.columns import ACCEPTANCE_COLUMNS, COLUMNS, ENGINES, NUMBER_COLUMNS
+from bayes_sd.runs.columns import ACCEPTANCE_COLUMNS, COLUMNS, ENGINES, NUMBER_COLUMNS, SIZE_COLUMNS
 
 
 def complete_inputs(
@@ -36,18 +36,18 @@ def complete_inputs(
     unused = dict.fromkeys(report.path for _, report in servers)
     read_config = cache(read_model_config)
 
-    def complete(run: ToolRun, given: dict[str, Any], reports: list[ServerReport], *, typed: bool) -> None:
+    def complete(run: ToolRun, given: dict[str, Any], reports: list[ServerReport], *, in_table: bool) -> None:
         served_as = (run.defaults | run.values).get("model")
-        if run.server:  # It is the file's own word, so it goes before the settings.
+        if run.server:  # What the run's own file says of its server goes before the settings.
             reports = []
             unused.pop(run.server.path, None)
             blanks.add_own_server(run, run.server, served_as, catalogue)
-        blanks.apply_settings(run, given, catalogue, typed=typed)
+        blanks.apply_settings(run, given, catalogue, in_table=in_table)
         if ROLE in run.values:
             run.values = pool_columns([run.values]) | run.values
             run.drop(ROLE)
-        # A table that says so itself is of one engine, which validation sees to.
-        is_one_engine = typed and ENGINES in run.values
+        # A table's row with this column already describes one engine. Validation joins a mixture's ranks.
+        is_one_engine = in_table and ENGINES in run.values
         speculation.infer_no_speculation(run)
         for path in blanks.add_server_reports(run, served_as, reports, catalogue) if reports else ():
             unused.pop(path, None)
@@ -57,21 +57,23 @@ def complete_inputs(
             run.drop(IF_MIXTURE)
         else:
             replicas.join_ranks(run, catalogue, {name: given[name] for name in run.filled_by_settings})
-        if typed:
+        if in_table:
             run.drop(DRAFTED_K, SCHEDULE, COPIES)
 
     for item in (item for item in inputs if item.count):
         given = settings.for_file(item.file.path if item.file else None)
         reports = _reports_near(item.file, servers)
         for run in item.contents.runs:
-            complete(run, given, reports, typed=False)
+            complete(run, given, reports, in_table=False)
         if item.table:
             columns = {"model", "method", "k", *SIZE_COLUMNS, *given}
             if reports:
                 columns.update(("gpus", "data_parallel", "expert_parallel", ENGINES))
                 columns.update(ACCEPTANCE_COLUMNS, *(report.values for report in reports))
-            _complete_table(item.table, columns, partial(complete, given=given, reports=reports, typed=True))
-    _drop_flags_of_followed_advice(inputs)
+            _complete_table(
+                item.table, columns, partial(complete, given=given, reports=reports, in_table=True)
+            )
+    _drop_needless_flags(inputs)
     notes = merge_printed_copies([item.contents for item in inputs], catalogue, skipped)
     for run in (run for item in inputs for run in item.contents.runs):
         replicas.divide_among_engines(run)
@@ -81,8 +83,8 @@ def complete_inputs(
     return settings.notes() + notes
 
 
-def _drop_flags_of_followed_advice(inputs: list[Input]) -> None:
-    """`--set k=0` for the runs that lack it is no mistake because other runs state their own k."""
+def _drop_needless_flags(inputs: list[Input]) -> None:
+    """If `--set k=0` filled some runs, it needs no warning that other runs kept their own k."""
     runs = [run for item in inputs for run in item.contents.runs]
     filled = {column for run in runs for column in run.filled_by_settings}
     for run in runs:

@@ -28,7 +28,7 @@ def is_mixture(values: Mapping[str, Any], catalogue: Catalogue) -> bool:
 
 
 def mixture_test(given: Mapping[str, Any], catalogue: Catalogue) -> Callable[[str], bool]:
-    """For the name that a server's metrics give its model, under what the user has set."""
+    """`is_mixture` for the name that a server's metrics give its model. The user's settings go first."""
     sizes = read_model_config(given[MODEL_CONFIG]) if given.get(MODEL_CONFIG) else {}
     return cache(lambda name: is_mixture({"model": name} | sizes | known(given), catalogue))
 
@@ -41,9 +41,8 @@ def join_ranks(run: ToolRun, catalogue: Catalogue, given: Mapping[str, Any]) -> 
         if name.startswith(IF_MIXTURE)
     }
     ranks, gpus = run.number(ENGINES), run.number("gpus")
-    if not (layout or ranks > 1 or COPIES in run.values) or not is_mixture(
-        run.values | known(given), catalogue
-    ):
+    has_ranks = layout or ranks > 1 or COPIES in run.values
+    if not has_ranks or not is_mixture(run.values | known(given), catalogue):
         return
     if "data_parallel" not in run.values:
         if ranks > 1 and not layout:

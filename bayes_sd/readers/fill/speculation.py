@@ -11,7 +11,7 @@ from bayes_sd.runs.columns import ACCEPTANCE_COLUMNS, canonical_value
 
 # These draft only what they find in the text, so a short or missing draft is no sign of a schedule.
 _LOOK_UPS = ("ngram", "ngram_gpu", "suffix")
-# At one token a chunk, something between client and server may have split the chunks.
+# Chunks of about one token tell nothing of acceptance, since a proxy may have split them.
 _LEAST_TOKENS_PER_CHUNK = 1.05
 # A run kept to one k if its mean is this close, and this few drafts were accepted beyond it.
 _ONE_K, _STRAYS = 0.1, 0.02
@@ -76,10 +76,9 @@ def follow_schedule(run: ToolRun) -> None:
 
 
 def _scheduled_k(schedule: str, batch: float) -> float:
-    """Each tier is [first, last, k], and a gap keeps the k before it."""
+    """A schedule lists [first batch size, last batch size, k]. A gap keeps the k before it."""
     try:
-        return max((first, float(k)) for first, _, k in json.loads(schedule) if first <= max(batch + 0.5, 1))[
-            1
-        ]
+        begun = [(first, float(k)) for first, _, k in json.loads(schedule) if first <= max(batch + 0.5, 1)]
+        return max(begun)[1]
     except (ValueError, TypeError, OverflowError, RecursionError):
         return math.nan

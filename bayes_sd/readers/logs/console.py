@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from bayes_sd.readers.logs.shell_lines import Command
+from bayes_sd.readers.logs.shell_lines import ANY_FLAGS, Command
 from bayes_sd.readers.records import Record, ToolRun, known
 from bayes_sd.readers.tools import random_lengths, sglang, vllm
 from bayes_sd.runs.columns import snake_case
@@ -39,8 +39,8 @@ _FIELD = re.compile(
     r"|(Mean|Median|P\d\d) (TTFT|TPOT|ITL|E2EL|E2E Latency|Latency) ?\((m?s)\)):\s+(not set|\S+)"
     r"(?: \([\w ]+\))?[\s|]*$"
 )
-# The arguments that set the load. A blank name is a shell variable, which may hold either.
-_LOAD = {"request_rate", "max_concurrency", ""}
+# The arguments that may set the load.
+_LOAD = {"request_rate", "max_concurrency", ANY_FLAGS}
 DATA_SET_ARGUMENTS = ("dataset_name", "dataset_path", "hf_name", "hf_subset", "spec_bench_category")
 _POSITIONS = "spec_decode_per_position_acceptance_rates"
 # Figures are printed with two decimals.
@@ -55,7 +55,7 @@ _ABOVE_OFFERED = 1.05
 _TIMES_DISAGREE = 1.25
 # A random data set's mean prompt is within this ratio of the length asked for.
 _SAME_PROMPTS = 1.25
-# An older result does not count its failures. With fewer than this share completed, the command is another's.
+# An older result does not count its failures. It must have completed this share of a command's prompts.
 _LEAST_COMPLETED = 0.5
 
 
@@ -105,7 +105,7 @@ def read_result(fields: dict[str, Any], client: Client, place: str, *, is_closed
     else:
         data |= _load(block, arguments, has_command=command is not None and not command.hidden & _LOAD)
         data |= known({name: arguments.get(name) for name in ("num_prompts", "ramp_up_strategy")})
-        if "mean_e2e_latency_ms" in data and command and not command.hidden & {"dataset_name", ""}:
+        if "mean_e2e_latency_ms" in data and command and not command.hidden & {"dataset_name", ANY_FLAGS}:
             # SGLang's benchmark sends ShareGPT unless told otherwise, whatever random lengths it is given.
             arguments = {"dataset_name": "sharegpt"} | arguments
         if command is None or not command.hidden & {"dataset_name", *random_lengths.ARGUMENTS}:

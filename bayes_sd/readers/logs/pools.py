@@ -20,7 +20,7 @@ def pool_columns(workers: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _shared(workers: list[dict[str, Any]]) -> dict[str, Any]:
-    """A pool's workers must be alike in their layout. Where they are not, gpus says so to validation."""
+    """A pool's workers must be alike in their layout. If not, gpus becomes text that validation refuses."""
     sizes = {str(each.get(IF_MIXTURE + "gpus", each.get("gpus"))).removesuffix(".0") for each in workers}
     if len(sizes) > 1:
         unlike = f"{' and '.join(sorted(sizes))} in one pool"

@@ -19,7 +19,16 @@ from bayes_sd.readers.logs.server_log import (
     LoggedStart,
     keywords,
 )
-from bayes_sd.readers.logs.shell_lines import BENCHMARK, FLAG, PROGRAM, PROGRAMS, Command, parse_command
+from bayes_sd.readers.logs.shell_lines import (
+    BENCHMARK,
+    FLAG,
+    PROGRAM,
+    PROGRAMS,
+    Command,
+    image_version,
+    parse_command,
+)
+from bayes_sd.readers.records import ToolRun
 from bayes_sd.readers.tools import llama_benchy, random_lengths
 from bayes_sd.runs.columns import REJECTION
 
@@ -88,6 +97,18 @@ class Printed:
     acceptance: AcceptanceCounts | None = None
     prefix_hit_rate: float | None = None
     is_closed: bool = False
+    runs: list[ToolRun] = field(default_factory=list)
+
+
+@dataclass
+class _OpenCommand:
+    """A command whose further lines may still follow."""
+
+    launch: Launch
+    program: str  # Blank for flags alone.
+    lines: list[str]
+    in_compose: bool = False
+    is_comment: bool = False
 
 
 class Scan:
@@ -106,7 +127,7 @@ class Scan:
         self._open_label: str | None = None
         self._open_result: Printed | None = None
         self._lines_since_field = 0
-        self._open_command: tuple[Launch, str, list[str]] | None = None
+        self._open_command: _OpenCommand | None = None
 
     def read(self, pieces: Iterable[str]) -> "Scan":
         """Each piece ends with a whole line."""
@@ -137,7 +158,7 @@ class Scan:
         line = whole.rstrip().rpartition("\r")[2][:_LONGEST_LINE]
         if "\x1b" in line or "^[" in line or "033[" in line:  # Far quicker than the search itself.
             line = _COLOUR.sub("", line).rstrip()
-        if ACCEPTANCE_LINE in line or _LOG_PHRASE.search(line):  # The first is most of them.
+        if ACCEPTANCE_LINE in line or _LOG_PHRASE.search(line):  # The first test is quicker, and finds most.
             self._end_command()
             self._read_log_line(line)
             return
@@ -213,29 +234,27 @@ class Scan:
 
     def _begins_command(self, line: str) -> bool:
         launch, bare = Launch(self._number), line.lstrip("# \t")
-        if image := _IMAGE.match(line):
-            self._image = image[1], image[2]
-        elif line.lstrip().startswith("image:"):
-            self._image = None
+        is_comment = line.lstrip().startswith("#")
+        if line.lstrip().startswith("image:"):
+            image = _IMAGE.match(line)
+            self._image = (image[1], image[2]) if image else None
         elif found := PROGRAM.match(line):
-            tag = re.search(r"vllm-openai\S*:v(\d[\d.]*\d)|sglang:v(\d[\d.]*\d)", line)
-            launch.version = (tag[1] or tag[2]) if tag else None
-            # A command that is commented out was not run.
-            if not line.lstrip().startswith("#") or PROGRAMS[found[1]] == BENCHMARK:
-                self._open_command = launch, PROGRAMS[found[1]], [line[found.end() :]]
+            launch.version = image_version(line)
+            # A server whose command is commented out was not started.
+            if not is_comment or PROGRAMS[found[1]] == BENCHMARK:
+                self._open_command = _OpenCommand(launch, PROGRAMS[found[1]], [line[found.end() :]])
         elif self._image and line.lstrip().startswith("command:"):
-            launch.version, launch.copies = self._image[1], 0
+            engine, launch.version = self._image
             listed = re.sub(r"""^\s*[>|]-?|^\s*\[["']|["'],\s*["']|["']\]\s*$""", " ", line.partition(":")[2])
-            self._open_command = launch, self._image[0], [listed]
+            self._open_command = _OpenCommand(launch, engine, [listed], in_compose=True)
         elif bare.startswith("--") and FLAG.match(bare):
-            self._open_command = launch, "#" if line.lstrip().startswith("#") else "", [bare]
+            self._open_command = _OpenCommand(launch, "", [bare], is_comment=is_comment)
         return self._open_command is not None
 
     def _continues_command(self, line: str) -> bool:
         if self._open_command is None:
             return False
-        launch, _, lines = self._open_command
-        text, in_compose = line.strip(), launch.copies == 0
+        text, lines, in_compose = line.strip(), self._open_command.lines, self._open_command.in_compose
         is_unfinished = lines[-1].endswith("\\") or (
             "".join(lines).count("'") % 2 == 1 and "'{" in "".join(lines)
         )
@@ -251,32 +270,33 @@ class Scan:
     def _end_command(self) -> None:
         if self._open_command is None:
             return
-        (launch, program, lines), self._open_command = self._open_command, None
-        text = " ".join(line.removesuffix("\\") for line in lines)
+        ended, self._open_command = self._open_command, None
+        launch, program = ended.launch, ended.program
+        text = " ".join(line.removesuffix("\\") for line in ended.lines)
         if inner := PROGRAM.match(text):  # After the image or `command:`, the program may be named itself.
             program, text = PROGRAMS[inner[1]], text[inner.end() :]
-        command = parse_command(program.strip("#"), text)
+        command = parse_command(program, text)
         if command is None:
             return
         if program == BENCHMARK:
             self.benchmarks.append((launch.line, command))
         elif command.program:
-            self._add_launch(launch, command)
+            self._add_launch(launch, command, in_compose=ended.in_compose)
         elif not command.arguments.keys() & {"num_prompts", "request_rate", "max_concurrency"}:
-            self._add_flags(launch, command, is_comment=program == "#")
+            self._add_flags(launch, command, is_comment=ended.is_comment)
 
-    def _add_launch(self, launch: Launch, command: Command) -> None:
+    def _add_launch(self, launch: Launch, command: Command, *, in_compose: bool) -> None:
         last = self.launches[-1] if self.launches else None
-        is_service, launch.copies, launch.command = launch.copies == 0, 1, command
+        launch.command = command
         follows_at_once = last is not None and not (self.results and self.results[-1].line > last.line)
-        if is_service and last and follows_at_once and _but_port(last.command) == _but_port(command):
+        if in_compose and last and follows_at_once and _but_port(last.command) == _but_port(command):
             last.copies += 1
         else:
             self.launches.append(launch)
         self._last_whole_command = command
 
     def _add_flags(self, launch: Launch, flags: Command, *, is_comment: bool) -> None:
-        """Flags alone change the last command, unless they state it afresh, its own flags included."""
+        """Flags alone amend the last command. If they repeat one of its flags, they replace them all."""
         if self.launches and self.launches[-1].logged:
             return  # In a log they are a help text or part of a message.
         base = self._last_whole_command

@@ -25,7 +25,7 @@ _WITHOUT_DRAFTER = ("ngram", "ngram_gpu", "suffix", "mtp")
 _SGLANG_METHODS = {"nextn": "mtp", "standalone": "draft_model"}
 # SGLang drafts a whole block in one step with these, so its count of steps is not k.
 _SGLANG_IN_ONE_STEP = ("ngram", "dflash", "dspark")
-# What a server has where the whole of its arguments do not say otherwise.
+# The defaults, which hold only where all of a server's arguments are known.
 UNLESS_STATED = {"gpus": 1, "pipeline_parallel": 1, "kv_cache_dtype": "auto", "eager": False}
 
 
@@ -44,10 +44,9 @@ def server_arguments(arguments: dict[Any, Any]) -> dict[str, Any]:
     method = given.text("speculative_config_method", "spec_method")
     method = "mtp" if method and method.endswith("_mtp") else method
     drafter = given.text("speculative_config_model", "spec_model", "speculative_model")
+    is_balanced_elsewhere = any(_switch_or_value(given, name) for name in _BALANCED_ELSEWHERE)
     values = _common(given, given.text("model", "model_tag")) | {
-        ENGINES: None
-        if any(_switch_or_value(given, name) for name in _BALANCED_ELSEWHERE)
-        else _ranks(given),
+        ENGINES: None if is_balanced_elsewhere else _ranks(given),
         ROLE: _role(flat),
         "max_num_seqs": given.get("max_num_seqs"),
         "gpu_memory_utilization": given.get("gpu_memory_utilization"),
@@ -90,7 +89,7 @@ def _role(flat: dict[str, Any]) -> str | None:
 
 
 def engine_name(family: str, version: str, month: str = "") -> str:
-    """A build from source has no version to go by, so it is known by its month, where that is."""
+    """A build from source has no version to go by, so it is named by its month if that is known."""
     if SOURCE_BUILD.fullmatch(version):
         built = re.search(r"\.d(20\d\d)(\d\d)\d\d$", version)
         return f"{family} {f'{built[1]}-{built[2]}' if built else month}".strip()
@@ -127,14 +126,8 @@ def sglang_arguments(arguments: dict[Any, Any]) -> dict[str, Any]:
     if algorithm in _SGLANG_IN_ONE_STEP:
         verified = str(given.get("speculative_num_draft_tokens"))
         k = float(verified) - 1 if verified.isdecimal() else None
-    return known(
-        values
-        | {
-            "method": "mtp" if own_head else _SGLANG_METHODS.get(algorithm, algorithm),
-            "drafter": None if own_head else drafter,
-            "k": k,
-        }
-    )
+    method = "mtp" if own_head else _SGLANG_METHODS.get(algorithm, algorithm)
+    return known(values | {"method": method, "drafter": None if own_head else drafter, "k": k})
 
 
 def _scalars(flat: dict[str, Any]) -> Record:
@@ -146,14 +139,12 @@ def _common(given: Record, model: str | None) -> dict[str, Any]:
     tensor = given.get("tensor_parallel_size", "tp_size", "tp")
     pipeline = given.get("pipeline_parallel_size", "pp_size", "pp")
     context = given.get("max_model_len", "max_seq_len", "context_length")
-    shared_experts = str(given.get("ep_size", "expert_parallel_size", "ep") or 1) not in ("1", "1.0")
+    has_ep_size = str(given.get("ep_size", "expert_parallel_size", "ep") or 1) not in ("1", "1.0")
+    has_ep_switch = _switch(given, "enable_expert_parallel") or _switch(given, "enable_ep_moe")
     return {
         "precision": _precision(given, model),
         "gpus": tensor if pipeline is None else _product(tensor, pipeline),
-        "expert_parallel": shared_experts
-        or _switch(given, "enable_expert_parallel")
-        or _switch(given, "enable_ep_moe")
-        or None,
+        "expert_parallel": has_ep_size or has_ep_switch or None,
         "pipeline_parallel": pipeline,
         "kv_cache_dtype": given.text("kv_cache_dtype", "cache_dtype"),
         "max_model_len": None if str(context) in ("-1", "auto") else context,

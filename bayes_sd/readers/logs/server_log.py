@@ -21,7 +21,7 @@ from bayes_sd.runs.columns import ENGINES
 
 VLLM_START, SGLANG_START = "non-default args:", "server_args=ServerArgs("
 ACCEPTANCE_LINE, CACHE_LINE, ENGINE_LINE = "SpecDecoding metrics:", "KV cache size: ", "LLM engine (v"
-# Over the last thousand requests, which is as near as a log comes to a run's own.
+# vLLM logs it over its last thousand requests, which is the nearest that a log has to one run's.
 _HIT_RATE = re.compile(r"Prefix cache hit rate: (\d\d?\.\d|100\.0)%")
 API_VERSION = re.compile(r"vLLM API server version (\d[\w.+]*)")
 # A whole date before the message, or else the month of vLLM's own stamp, which has no year.
@@ -107,12 +107,11 @@ class LoggedStart:
                     self.values[column] = float((count[1] or count[2]).replace(",", ""))
 
     def report(self, path: Path) -> ServerReport:
-        engine = (
-            {"engine": engine_name("vllm", self.version[0], _month(self.version[1], path))}
-            if self.version
-            else {}
-        )
-        return ServerReport(path, known(self.values | engine | self.acceptance.columns), self.served_as)
+        values = self.values | self.acceptance.columns
+        if self.version:
+            version, line = self.version
+            values["engine"] = engine_name("vllm", version, _month(line, path))
+        return ServerReport(path, known(values), self.served_as)
 
     def _add_arguments(self, arguments: dict[Any, Any] | None) -> None:
         if arguments is None:
@@ -143,7 +142,7 @@ class LoggedStart:
 
 
 def _month(line: str, path: Path) -> str:
-    """Where the line has no year, the month is the last of its number before the file was written."""
+    """As 2026-03. Without a year on the line, it is the last such month before the file was written."""
     date = _DATE.search(line[:200])
     if date is None or date[1]:
         return f"{date[1]}-{date[2]}" if date else ""

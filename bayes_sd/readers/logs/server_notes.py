@@ -8,9 +8,9 @@ from typing import Any
 from bayes_sd.readers.logs.scan import gpu_in
 from bayes_sd.readers.logs.server_arguments import engine_name
 from bayes_sd.readers.logs.server_log import names_in
-from bayes_sd.readers.logs.shell_lines import Command, parse_command
+from bayes_sd.readers.logs.shell_lines import ANY_FLAGS, Command, image_version, parse_command
 from bayes_sd.readers.records import Contents, Record, ServerReport, known
-from bayes_sd.runs.columns import known_column, snake_case
+from bayes_sd.runs.columns import column_of, snake_case
 
 # Names that only a server's arguments have.
 _SIGNS = {
@@ -28,7 +28,7 @@ def _flattened(data: dict[str, Any]) -> dict[str, Any]:
 
 def is_notes(data: dict[str, Any]) -> bool:
     flat = _flattened(data)
-    has_results = any(_RESULT.search(name) or (known_column(name) or [""])[0].endswith("_s") for name in flat)
+    has_results = any(_RESULT.search(name) or column_of(name) == "duration_s" for name in flat)
     return isinstance(flat.get("model"), str) and len(flat.keys() & _SIGNS) > 1 and not has_results
 
 
@@ -41,18 +41,12 @@ def read_notes(notes: Record, path: Path) -> Contents:
     ]
     for flags in quoted:
         command = command.amended(flags)
-    # Notes that do not quote the server's flags may leave any of them out.
-    values = (command if quoted else replace(command, hidden=frozenset({""}))).server_columns()
+    # Notes that do not quote the server's flags may leave any out, so a missing one is not at its default.
+    values = (command if quoted else replace(command, hidden=frozenset({ANY_FLAGS}))).server_columns()
     versions = [text for name, text in texts.items() if name.startswith("vllm_version")]
-    versions += [
-        tag[1] for text in texts.values() if (tag := re.search(r"vllm-openai\S*:v(\d[\d.]*\d)", text))
-    ]
-    values |= known(
-        {
-            "hardware": gpu_in(texts.get("hardware") or texts.get("gpu_name") or texts.get("gpu") or "")
-            or None,
-            "engine": engine_name("vllm", versions[0]) if versions else None,
-        }
-    )
+    versions += filter(None, (image_version(text) for text in texts.values() if "vllm" in text))
+    hardware = gpu_in(texts.get("hardware") or texts.get("gpu_name") or texts.get("gpu") or "")
+    engine = engine_name("vllm", versions[0]) if versions else None
+    values |= known({"hardware": hardware or None, "engine": engine})
     served_as = names_in(flat.get("served_model_name") or flat.get("served_name"))
     return Contents(servers=[ServerReport(path, values, served_as)])

@@ -10,6 +10,8 @@ from bayes_sd.readers.records import known
 from bayes_sd.runs.columns import snake_case
 
 BENCHMARK = "benchmark"
+# Among a command's hidden arguments: a shell variable that may hold any flags.
+ANY_FLAGS = ""
 # What a command starts: an engine, by its name in the run table, or a benchmark.
 PROGRAMS = {
     "vllm serve": "vllm",
@@ -38,15 +40,13 @@ _SGLANG_ONLY = ("model_path", "context_length", "mem_fraction_static", "speculat
 class Command:
     program: str  # A value of PROGRAMS; blank for flags alone.
     arguments: dict[str, Any]
-    # Arguments whose values are shell variables; a blank name is a variable that stands for any flags.
+    # The arguments whose values are shell variables.
     hidden: frozenset[str] = field(default_factory=frozenset)
 
     def amended(self, flags: "Command") -> "Command":
         """Speculation is described whole, so new flags for it replace all the old."""
-        respeculates = any(name.startswith("spec") for name in flags.arguments)
-        kept = {
-            n: value for n, value in self.arguments.items() if not (respeculates and n.startswith("spec"))
-        }
+        replaces = any(name.startswith("spec") for name in flags.arguments)
+        kept = {n: value for n, value in self.arguments.items() if not (replaces and n.startswith("spec"))}
         return Command(self.program, kept | flags.arguments, self.hidden | flags.hidden)
 
     @property
@@ -74,7 +74,7 @@ class Command:
         read = sglang_arguments if self.engine == "sglang" else server_arguments
         columns = read(self.arguments)
         names = (*self.arguments, *self.hidden)
-        hides_any = "" in self.hidden or self.arguments.keys() & set(_SETTINGS_FILES)
+        hides_any = ANY_FLAGS in self.hidden or self.arguments.keys() & set(_SETTINGS_FILES)
         if not hides_any and not any(name.startswith("spec") for name in names):
             columns["k"] = 0
         return known({"model": self.model}) | (UNLESS_STATED if self.is_whole else {}) | columns
@@ -102,12 +102,19 @@ def parse_command(program: str, text: str) -> Command | None:
                 continue
         if _VARIABLE.search(word):
             # After a switch, a variable is more likely to hold further flags than a value.
-            hidden.add("" if name.startswith(("enable", "disable", "enforce", "trust", "no_")) else name)
+            is_switch = name.startswith(("enable", "disable", "enforce", "trust", "no_"))
+            hidden.add(name if name and not is_switch else ANY_FLAGS)
             arguments.pop(name, None)
         elif name:
             arguments[name] = _unquoted(word)
         name = ""
     return Command(program, arguments, frozenset(hidden))
+
+
+def image_version(text: str) -> str | None:
+    """The version in the tag of vLLM's or SGLang's container image."""
+    tag = re.search(r"(?:vllm-openai\S*|sglang):v(\d[\d.]*\d)", text)
+    return tag[1] if tag else None
 
 
 def _unquoted(word: str) -> str:

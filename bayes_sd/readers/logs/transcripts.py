@@ -28,6 +28,7 @@ from bayes_sd.readers.records import (
     COPIES,
     DRAFTED_K,
     ROLE,
+    SUMMARY,
     Contents,
     ServerReport,
     ToolRun,
@@ -44,7 +45,7 @@ _SERVER_SIGNS = (VLLM_START, SGLANG_START, ACCEPTANCE_LINE, CACHE_LINE, ENGINE_L
 _RESULT_SIGN = re.compile(
     rf"{console.HEADING} *=+[^\"\n]*$|{re.escape(llama_benchy.HEADING)} *\|", re.MULTILINE
 )
-# A page's commands that are still tried for a result that has none of its own.
+# For a result with no command of its own, this many of the page's earlier commands are tried.
 _EARLIER_COMMANDS = 20
 
 
@@ -58,7 +59,7 @@ def is_log(text: str) -> bool:
 
 def read_transcript(text: str, path: Path) -> Contents:
     text = text.replace("\0", "")
-    return _contents(Scan().read([text if "\n" in text else text.replace("\r", "\n")]), path)
+    return read_scan(Scan().read([text if "\n" in text else text.replace("\r", "\n")]), path)
 
 
 def read_large_log(path: Path) -> Contents | None:
@@ -66,14 +67,15 @@ def read_large_log(path: Path) -> Contents | None:
     check_size(path, MAX_LOG_BYTES, "a log", "; split it")
     if not any(console.HEADING in piece or is_log(piece) for piece in _pieces(path)):
         return None
-    return _contents(Scan().read(_pieces(path)), path)
+    return read_scan(Scan().read(_pieces(path)), path)
 
 
 def _pieces(path: Path) -> Iterator[str]:
     return (piece.replace("\0", "") for piece in text_pieces(path))
 
 
-def _contents(scan: Scan, path: Path) -> Contents:
+def read_scan(scan: Scan, path: Path) -> Contents:
+    """Each of the scan's results is also given its server and its runs."""
     if len(scan.results) > MAX_RESULTS:
         raise InputError(f"{path}: more than the limit of {MAX_RESULTS:,} printed results")
     logged = [launch for launch in scan.launches if launch.logged]
@@ -84,7 +86,7 @@ def _contents(scan: Scan, path: Path) -> Contents:
     reports = [report for launch in logged if (report := _report(launch, {}, path)).values]
     if not scan.results and not reports:
         raise InputError(f"{path}: a vLLM log, but with no whole line about acceptance or the KV cache")
-    contents = Contents(servers=reports, rank=2)
+    contents = Contents(servers=reports, rank=SUMMARY)
     _pair_with_commands(scan)
     pools = _pools(scan, path)
     for result in scan.results:
@@ -95,6 +97,7 @@ def _contents(scan: Scan, path: Path) -> Contents:
             read = read_each([result], partial(_read_block, place=place))
         for run in read.runs:
             _add_surroundings(run, result, pools, path)
+        result.runs = read.runs
         contents.runs += read.runs
         contents.refused += read.refused
     _share_workloads(contents.runs)
@@ -140,15 +143,12 @@ def _pools(scan: Scan, path: Path) -> dict[int, dict[str, Any]]:
     started: dict[int, list[tuple[int, dict[str, Any]]]] = defaultdict(list)
     for launch in scan.launches:
         if ROLE in (values := _report(launch, {}, path).values):
-            started[bisect(results, launch.line)] += [(launch.line, values | {COPIES: None})] * max(
-                launch.copies, 1
-            )
-    return {
-        line: columns
-        for workers in started.values()
-        for columns in [pool_columns([values for _, values in workers])]
-        for line, _ in workers
-    }
+            started[bisect(results, launch.line)] += [(launch.line, values | {COPIES: None})] * launch.copies
+    replicas: dict[int, dict[str, Any]] = {}
+    for workers in started.values():
+        lines, columns = zip(*workers, strict=True)
+        replicas |= dict.fromkeys(lines, pool_columns(columns))
+    return replicas
 
 
 def _report(launch: Launch, labels: dict[str, str], path: Path) -> ServerReport:
@@ -190,11 +190,8 @@ def _add_surroundings(run: ToolRun, result: Printed, pools: dict[int, dict[str, 
         cause = "the server's command has variables or a settings file, so check gpus and the other settings"
         run.flags.append(("gpus", cause))
     if result.acceptance and (recent := result.acceptance.columns):
-        kept = {
-            name: value
-            for name, value in report.values.items()
-            if name not in (*ACCEPTANCE_COLUMNS, DRAFTED_K)
-        }
+        replaced = (*ACCEPTANCE_COLUMNS, DRAFTED_K)
+        kept = {name: value for name, value in report.values.items() if name not in replaced}
         report = replace(report, values=kept | recent)
     run.server = replace(report, values=known(report.values | {"prefix_hit_rate": result.prefix_hit_rate}))
     run.defaults["sweep"] = f"{path.absolute().parent.name}/{path.name}:{launch.line}"

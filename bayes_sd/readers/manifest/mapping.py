@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from bayes_sd.errors import InputError
-from bayes_sd.runs.columns import known_column, snake_case
+from bayes_sd.runs.columns import column_of, snake_case
 
 
 class FieldsMissing(InputError):
@@ -59,14 +59,10 @@ def map_columns(table: pd.DataFrame, mapping: FieldMapping, path: Path) -> pd.Da
     _check_found(set(found), mapping, path)
     if table.columns.has_duplicates:
         raise InputError(f"{path}: two columns are named {table.columns[table.columns.duplicated()][0]!r}")
-    meant = {_meaning(heading) for heading in found}
+    meant = {column_of(heading) for heading in found}
     rest = table.drop(columns=list(set(found.values())))
-    rest = rest.rename(columns=lambda name: f"own_{name}" if _meaning(name) in meant else name)
+    rest = rest.rename(columns=lambda name: f"own_{name}" if column_of(name) in meant else name)
     return rest.assign(**{heading: table[name] for heading, name in found.items()})
-
-
-def _meaning(heading: str) -> str:
-    return (known_column(heading) or [snake_case(heading)])[0]
 
 
 def _check_found(found: set[str], mapping: FieldMapping, path: Path) -> None:

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from bayes_sd.errors import InputError
-from bayes_sd.runs.columns import NUMBER_COLUMNS, TIME_COLUMNS, known_column, snake_case
+from bayes_sd.runs.columns import NUMBER_COLUMNS, TIME_COLUMNS, column_of, known_column, snake_case
 
 _DEEPEST, _MOST_FIELDS = 6, 2000
 _NUMBER = re.compile(r"\d{1,30}(?:\.\d*)?(?:e[+-]?\d+)?|inf")
@@ -62,7 +62,7 @@ def propose_mapping(document: Any) -> Proposal | None:
     for path, value in leaves.items():
         own = _fields(_flat(value[0])) if isinstance(value, list) and value else {}
         if _has_times(own):
-            # Times outside the list sum the runs up, and are none of theirs.
+            # Times outside the list summarise all the runs, so they belong to none.
             shared = {name: field for name, field in _fields(leaves).items() if not _has_times([name])}
             return Proposal(path, shared | own)
     return Proposal(None, fields) if _has_times(fields := _fields(leaves)) else None
@@ -81,12 +81,12 @@ def _leaves(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, A
 
 
 def _has_times(headings: Iterable[str]) -> bool:
-    return any((known_column(heading) or ("",))[0] in TIME_COLUMNS for heading in headings)
+    return any(column_of(heading) in TIME_COLUMNS for heading in headings)
 
 
 def _fields(leaves: dict[str, Any]) -> dict[str, Field]:
     found: dict[str, tuple[str, Field]] = {}
-    # Inter-token latency may be for a step, so any other name for TPOT goes before it.
+    # Inter-token latency may be the time of a whole step, so any other name for TPOT is preferred.
     for path, value in sorted(leaves.items(), key=lambda leaf: "itl" in _words(leaf[0]).split("_")):
         if isinstance(value, bool) or not isinstance(value, str | int | float):
             continue

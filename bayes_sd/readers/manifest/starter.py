@@ -14,14 +14,13 @@ from bayes_sd.catalogue import Catalogue
 from bayes_sd.errors import InputError
 from bayes_sd.files import encodable, replacing
 from bayes_sd.readers.manifest.proposal import Proposal
-from bayes_sd.runs.columns import known_column
+from bayes_sd.runs.columns import SIZE_COLUMNS, column_of
 from bayes_sd.runs.review import Finding, Review
 
 _HEAD = """\
 # What the files do not say. Fill in a line and remove its #, then add --manifest with this file's name.
 # A value fills blanks only. To leave an entry's files out, add skip = true to it.
 """
-_SIZES = ("params_b", "active_params_b", "experts", "experts_per_token")
 _NEEDED = ("model", "hardware", "k", "input_tokens", "output_tokens", "rps")
 _LINES = {
     "hardware": ['hardware = ""  # such as "H100"'],
@@ -40,9 +39,9 @@ _GPU_WORD = re.compile(
 )
 
 
-def would_spill(review: Review, gap: Finding) -> bool:
-    """Whether a --set for the gap would also rename or resize the other models."""
-    return gap.column in ("model", *_SIZES) and len(set(review["model"])) > 1
+def is_for_one_model(review: Review, gap: Finding) -> bool:
+    """Whether --set cannot fill the gap, because it would also rename or resize the other models."""
+    return gap.column in ("model", *SIZE_COLUMNS) and len(set(review["model"])) > 1
 
 
 def value_entries(
@@ -50,23 +49,24 @@ def value_entries(
 ) -> str:
     """Blank if the same few values would serve every file, for which --set is simpler."""
     guess = cache(partial(_hardware_lines, catalogue=catalogue))
+    # By the folder, where each needs its own entry, and then the entry's lines.
     entries: dict[tuple[str, ...], dict[Path, None]] = defaultdict(dict)
     for gap in gaps:
         for row in gap.rows.tolist() if gap.remedy else ():
             if (path := paths[row]) is None:
                 continue
-            lines = [f"# {line}" for line in _lines_for(gap.column)]
+            folder, lines = "", [f"# {line}" for line in _lines_for(gap.column)]
             if gap.column == "hardware":
                 lines = guess(path) or lines
-            elif gap.column in _SIZES:
+            elif gap.column in SIZE_COLUMNS:
                 lines.insert(0, f"# The size of {review['model'][row]!r}")
             else:  # A folder usually holds the runs of one server.
-                lines.insert(0, f"# In {path.parent.name!r}")
-            entries[(str(path.parent) if lines[0].startswith("# In") else "", *lines)][path] = None
+                folder, lines = str(path.parent), [f"# In {path.parent.name!r}", *lines]
+            entries[folder, *lines][path] = None
     folders = {path.parent for path in paths if path}
     gpus = {lines for lines in entries if "hardware =" in lines[-1]}
     if not entries or not (
-        len(folders) > 1 or len(gpus) > 1 or any(would_spill(review, gap) for gap in gaps)
+        len(folders) > 1 or len(gpus) > 1 or any(is_for_one_model(review, gap) for gap in gaps)
     ):
         return ""
     in_folder = _in_folders(filter(None, paths))
@@ -81,7 +81,7 @@ def mapping_entries(proposals: Mapping[Path, Proposal], others: list[Path], give
     in_folder, entries = _in_folders([*proposals, *others]), []
     for files in alike.values():
         records, fields = proposals[files[0]]
-        found = {(known_column(heading) or (heading,))[0] for heading in (*fields, *given)}
+        found = set(map(column_of, (*fields, *given)))
         found |= {"rps"} if "concurrency" in found else set()
         lines = [f"# {line}" for column in _NEEDED if column not in found for line in _lines_for(column)]
         lines += [f"records = {_quoted(records)}"] if records else []
@@ -142,11 +142,9 @@ def _files_line(files: list[Path], in_folder: dict[Path, set[Path]]) -> str:
         return whole[-1] if whole else path
 
     globs = [_glob(path) for path in dict.fromkeys(map(widest, files))]
-    return (
-        f"files = {globs[0]}"
-        if len(globs) == 1
-        else "\n    ".join(["files = [", *(f"{g}," for g in globs)]) + "\n]"
-    )
+    if len(globs) == 1:
+        return f"files = {globs[0]}"
+    return "files = [\n" + "".join(f"    {glob},\n" for glob in globs) + "]"
 
 
 def _glob(path: Path) -> str:

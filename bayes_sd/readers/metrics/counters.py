@@ -10,8 +10,8 @@ from bayes_sd.readers.metrics.scrape import (
     drafted_share,
     prefix_hit_rate,
 )
+from bayes_sd.readers.metrics.series import CREATED, GENERATED
 
-_EVERY_ENGINE_HAS = "generation_tokens_total"
 _DRAFTED = "spec_decode_num_draft_tokens_total"
 _COMPLETED = "e2e_request_latency_seconds_count"
 
@@ -25,15 +25,13 @@ def by_engine(metrics: Metrics) -> dict[str, Metrics]:
                 for name, samples in metrics.samples.items()
             }
         )
-        for engine in sorted(metrics.by_label(_EVERY_ENGINE_HAS, "engine"))
+        for engine in sorted(metrics.by_label(GENERATED, "engine"))
     }
 
 
 def start_time(metrics: Metrics) -> float | None:
     """When the counters were created. A server with several API processes does not say."""
-    return min(
-        (sample.value for sample in metrics.samples.get("generation_tokens_created", ())), default=None
-    )
+    return min((sample.value for sample in metrics.samples.get(CREATED, ())), default=None)
 
 
 @dataclass(frozen=True)
@@ -75,7 +73,7 @@ class CounterChange:
 
     @property
     def restarted(self) -> bool:
-        before, after = (m.by_label(_EVERY_ENGINE_HAS, "engine") for m in (self.before, self.after))
+        before, after = (m.by_label(GENERATED, "engine") for m in (self.before, self.after))
         return (
             start_time(self.before) != start_time(self.after)
             or before.keys() != after.keys()
@@ -91,7 +89,7 @@ class CounterChange:
         accepted = [after - before for before, after in pairs]
         drafted = self.of(_DRAFTED)
         columns = acceptance_columns(drafts, accepted, drafted)
-        share = drafted_share(drafts, sum(accepted), self.of(_EVERY_ENGINE_HAS), self.started)
+        share = drafted_share(drafts, sum(accepted), self.of(GENERATED), self.started)
         if accepted and share is not None:
             columns["drafted_share"] = share
             if self.after.total(_DRAFTED) is not None:

@@ -49,9 +49,8 @@ def histogram_columns(
     return columns
 
 
-def _score(levels: ArrayLike) -> np.ndarray:
-    """The normal quantiles. SciPy is slow to import, and few files have histograms."""
-    from scipy.special import ndtri
+def _normal_quantile(levels: ArrayLike) -> np.ndarray:
+    from scipy.special import ndtri  # Slow to import, and few files have histograms.
 
     return np.asarray(ndtri(levels))
 
@@ -68,14 +67,14 @@ def _lengths(counts: Mapping[float, float], mean: float | None) -> np.ndarray | 
     """Lengths with these counts and this mean, log-normal between bounds. It takes three filled buckets."""
     total = counts.get(math.inf, 0)
     inner = {
-        float(_score(count / total)): math.log(bound)
+        float(_normal_quantile(count / total)): math.log(bound)
         for bound, count in counts.items()
         if bound > 0 and min(count, total - count) >= _LEAST_BEYOND
     }
     if len(inner) < 2 or not mean:
         return None
     scores, logs = np.array(list(inner.items())).T
-    wanted = _score(_LEVELS)
+    wanted = _normal_quantile(_LEVELS)
     # The outer buckets continue the line of their neighbours, as far as any request went.
     slopes = np.diff(logs) / np.diff(scores)
     beyond = slopes[0] * np.minimum(wanted - scores[0], 0) + slopes[-1] * np.maximum(wanted - scores[-1], 0)
@@ -97,6 +96,6 @@ def percentile(counts: Mapping[float, float], level: float) -> float | None:
         if below < level * total <= within:
             if min(below, total - within) < _LEAST_BEYOND or not 0 < high <= _WIDEST_BUCKET * low:
                 return None
-            z_low, z, z_high = _score([below / total, level, within / total])
+            z_low, z, z_high = _normal_quantile([below / total, level, within / total])
             return float(low * (high / low) ** ((z - z_low) / (z_high - z_low)))
     return None

@@ -1,7 +1,6 @@
 """Runs from engines' histories: steady windows, pooled by load within each start of a server."""
 
 import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -17,7 +16,10 @@ from bayes_sd.readers.metrics.counters import CounterChange
 from bayes_sd.readers.metrics.histograms import LENGTHS, TIMES, UNCACHED
 from bayes_sd.readers.metrics.scrape import Metrics
 from bayes_sd.readers.metrics.series import (
+    BY_POSITION,
     CACHE_INFO,
+    CREATED,
+    GENERATED,
     SCRAPE_TIME,
     STEP_S,
     EngineHistory,
@@ -31,8 +33,6 @@ from bayes_sd.readers.records import Contents, ToolRun
 _NEEDED = tuple(
     f"{name}_{part}" for name in (TIMES["latency"], *LENGTHS.values()) for part in ("sum", "count")
 )
-_BY_POSITION = "spec_decode_num_accepted_tokens_per_pos_total"
-_CREATED = "generation_tokens_created"
 METRICS = (
     *(
         f"{name}_{part}"
@@ -40,15 +40,15 @@ METRICS = (
         for part in ("sum", "count", "bucket")
     ),
     *("request_queue_time_seconds_sum", "request_queue_time_seconds_count"),
-    *("generation_tokens_total", "request_success_total", "num_requests_running", "num_requests_waiting"),
-    *("prefix_cache_hits_total", "prefix_cache_queries_total", _CREATED, CACHE_INFO),
-    *("spec_decode_num_drafts_total", "spec_decode_num_draft_tokens_total", _BY_POSITION),
+    *(GENERATED, "request_success_total", "num_requests_running", "num_requests_waiting"),
+    *("prefix_cache_hits_total", "prefix_cache_queries_total", CREATED, CACHE_INFO),
+    *("spec_decode_num_drafts_total", "spec_decode_num_draft_tokens_total", BY_POSITION),
 )
-# Windows within these ratios of requests in flight and of length are one operating point. Latency is
-# straight in the first, whereas near capacity a mean over close rates would be well above their curve.
+# Windows within these ratios of requests in flight and of length are pooled. They are not pooled by rate:
+# latency is linear in the requests in flight, but near capacity it curves steeply with the rate.
 _SAME_IN_FLIGHT, _SAME_LENGTH = 1.25, 1.4
-# For that reason too, a window is dropped if latency spreads between its parts by over this share, and by
-# more than chance: over so many standard errors, for lengths whose spread equals their mean.
+# A window is dropped if the sd of its parts' latencies is over this share of their mean, and over this many
+# standard errors, which assumes that a request's latency has an sd as large as its mean.
 _LATENCY_SPREAD, _STANDARD_ERRORS = 0.08, 2
 # A step this much longer than the usual one has a gap in it, and one this much shorter repeats a scrape.
 _UNEVEN_STEP = 1.5
@@ -73,7 +73,7 @@ def read_history(series: list[TimeSeries], place: str, is_mixture: Callable[[str
     contents, reasons = Contents(), Counter[str]()
     caches = [each for each in series if each.name == CACHE_INFO]
     # Where the counters of speculation were not asked for, their absence does not mean that it was off.
-    tells_k = SCRAPE_TIME in names or _BY_POSITION in names
+    tells_k = SCRAPE_TIME in names or BY_POSITION in names
     engines = with_ranks_joined(engines_in(each for each in series if each.name), is_mixture)
     prefill = [engine for engine in engines if engine.only_prefills]
     decode = [engine for engine in engines if not engine.only_prefills]
@@ -112,13 +112,13 @@ def _starts(engine: EngineHistory) -> list[np.ndarray]:
     points = points[:: max(1, round(STEP_S / float(np.median(np.diff(engine.grid[points])))))]
     restarted = (np.diff([engine.rows[name, ()][points] for name in _NEEDED]) < 0).any(axis=0)
     restarted |= np.diff(_k(engine, points)) != 0
-    if (_CREATED, ()) in engine.rows:
-        restarted |= np.abs(np.diff(engine.rows[_CREATED, ()][points])) > 0
+    if (CREATED, ()) in engine.rows:
+        restarted |= np.abs(np.diff(engine.rows[CREATED, ()][points])) > 0
     return np.split(points, np.flatnonzero(restarted) + 1)
 
 
 def _k(engine: EngineHistory, points: np.ndarray) -> np.ndarray:
-    return sum((np.isfinite(row[points]) for row in engine.of(_BY_POSITION).values()), np.zeros(len(points)))
+    return sum((np.isfinite(row[points]) for row in engine.of(BY_POSITION).values()), np.zeros(len(points)))
 
 
 def _steady_windows(engine: EngineHistory, points: np.ndarray, reasons: Counter[str]) -> Iterator[_Window]:
@@ -140,7 +140,7 @@ def _steady_windows(engine: EngineHistory, points: np.ndarray, reasons: Counter[
             continue
         scrapes = [(float(times[point]), _metrics_at(rows, [point])) for point in window]
         if reason := why_not_a_run(scrapes):
-            reasons[_kind_of(reason)] += 1
+            reasons[reason.kind] += 1
             continue
         values = window_run(scrapes)
         if not all(values[name] for name in ("input_tokens", "output_tokens", "requests")):
@@ -162,15 +162,6 @@ def _metrics_at(rows: list[tuple[str, dict[str, str], np.ndarray]], points: list
         if not math.isnan(total):
             samples[name].append(Sample(name, labels, total))
     return Metrics(dict(samples))
-
-
-def _kind_of(reason: str) -> str:
-    kinds = {
-        "finished": "with too few requests",
-        "too long": "too short for their requests",
-        "cancelled": "losing requests",
-    }
-    return next((kind for word, kind in kinds.items() if word in reason), re.split(r"[:,]", reason)[0])
 
 
 def _operating_point(values: dict[str, Any]) -> tuple[int, ...]:

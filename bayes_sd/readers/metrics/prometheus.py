@@ -14,17 +14,17 @@ import httpx
 import pandas as pd
 
 from bayes_sd.errors import InputError
-from bayes_sd.readers.metrics.secrets import header_value, redacted
-from bayes_sd.readers.metrics.series import SCRAPE_TIME, STEP_S, TimeSeries, is_partial, series_in
+from bayes_sd.readers.metrics.connection import checked_url, header_value, is_transient, redacted
+from bayes_sd.readers.metrics.series import GENERATED, SCRAPE_TIME, STEP_S, TimeSeries, is_partial, series_in
+from bayes_sd.readers.times import DAY, read_moment
 
 TOKEN_VARIABLE, TENANT_VARIABLE = "PROMETHEUS_TOKEN", "PROMETHEUS_TENANT"
 DEFAULT_DAYS, MAX_DAYS = 7, 92
 # Engines times days. A week of 200 engines is some 40 million values.
 MAX_ENGINE_DAYS = 1400
 RETRY_PAUSES_S = (0.5, 2.0)
-_DAY_S = 86_400
 # A day at a time is far below Prometheus's limit of 11,000 points a series.
-_STEPS_IN_A_QUERY = _DAY_S // STEP_S
+_STEPS_IN_A_QUERY = int(DAY) // STEP_S
 _TIMEOUT_S = 130  # Just over Prometheus's own, whose error says more.
 _REFUSED_QUERY = (httpx.codes.BAD_REQUEST, httpx.codes.UNPROCESSABLE_ENTITY)
 _TOO_MUCH = re.compile(r"too many samples|maximum resolution|limit|exceed")
@@ -32,7 +32,6 @@ _NO_TENANT = re.compile(r"org.?id|tenant", re.IGNORECASE)
 _SECRET = re.compile(r"token|key|secret|password|auth", re.IGNORECASE)
 # Some collectors turn the colon into an underscore.
 _PREFIXES = ("vllm:", "vllm_")
-_EVERY_ENGINE_HAS = "generation_tokens_total"
 
 
 @dataclass(frozen=True)
@@ -51,18 +50,13 @@ class Address:
 
 def parse_address(text: str) -> Address:
     """After the ?, `days`, `start` and `end` give the period, and any other name a label's value."""
-    try:
-        url = httpx.URL(text.strip())
-    except httpx.InvalidURL:
-        raise InputError("the URL is not valid; give one such as http://127.0.0.1:9090") from None
+    url = checked_url(text, "http://127.0.0.1:9090")
     # Not parse_qsl, which would turn the + of a time zone or a pattern into a space.
     pairs = [tuple(map(unquote, part.partition("=")[::2])) for part in url.query.decode().split("&") if part]
     if url.userinfo or any(_SECRET.search(name) for name, _ in pairs):
         raise InputError(
             f"give the URL without a password or a token. A bearer token goes in {TOKEN_VARIABLE}"
         )
-    if not url.host or not 0 < (url.port or 80) < 2**16:
-        raise InputError("give Prometheus's whole URL, such as http://127.0.0.1:9090")
     base = re.sub(
         r"(?:/api/v1(?:/query(?:_range)?)?|/graph|/query)?/*$",
         "",
@@ -89,25 +83,26 @@ def _period(given: dict[str, str], place: str) -> tuple[int, int]:
         raise InputError(f"{place}: days must be a number, not {days[:40]!r}")
     start, end = (_moment(given[name], name, place) if name in given else None for name in ("start", "end"))
     if end is None:
-        end = start + float(days) * _DAY_S if start is not None and "days" in given else time.time()
-    start = end - float(days) * _DAY_S if start is None else start
-    if not STEP_S < end - start <= MAX_DAYS * _DAY_S:
+        end = start + float(days) * DAY if start is not None and "days" in given else time.time()
+    start = end - float(days) * DAY if start is None else start
+    if not STEP_S < end - start <= MAX_DAYS * DAY:
         raise InputError(f"{place}: the period must be over five minutes and at most {MAX_DAYS} days")
     # On whole steps, so that asking again gives the same points.
     return int(-(-start // STEP_S) * STEP_S), int(end // STEP_S * STEP_S)
 
 
 def _moment(text: str, name: str, place: str) -> float:
-    if re.fullmatch(r"\d{9,10}(?:\.\d+)?", text):
-        return float(text)
-    moment = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce")
-    if pd.isna(moment):
+    if (moment := read_moment(text)) is None:
         raise InputError(f"{place}: write {name} as 2026-01-31, 2026-01-31T14:00Z or Unix seconds")
-    return float(moment.timestamp())
+    return moment
 
 
-def fetch(address: Address, names: Iterable[str]) -> list[TimeSeries]:
-    """These metrics, and the time of each scrape. The token is sent to this address alone, and not kept."""
+def fetch(url: str, names: Iterable[str]) -> tuple[list[TimeSeries], str]:
+    """These metrics with the time of each scrape, and the URL as messages may show it.
+
+    The token is sent to this address alone, and not kept.
+    """
+    address = parse_address(url)
     token, tenant = header_value(TOKEN_VARIABLE), header_value(TENANT_VARIABLE)
     headers = {"Authorization": token and f"Bearer {token}", "X-Scope-OrgID": tenant}
     with httpx.Client(headers={k: v for k, v in headers.items() if v}, timeout=_TIMEOUT_S) as client:
@@ -115,7 +110,7 @@ def fetch(address: Address, names: Iterable[str]) -> list[TimeSeries]:
         scrapes = {
             prefix: found
             for prefix in _PREFIXES
-            if (found := session.over_period(f"timestamp({address.selector(prefix + _EVERY_ENGINE_HAS)})"))
+            if (found := session.over_period(f"timestamp({address.selector(prefix + GENERATED)})"))
         }
         if not scrapes:
             labels = f" with {', '.join(address.matchers)}" if address.matchers else ""
@@ -124,7 +119,7 @@ def fetch(address: Address, names: Iterable[str]) -> list[TimeSeries]:
             )
             raise InputError(f"{address.url}: it has no vLLM metrics{labels} from {period} UTC")
         series = [replace(each, name=SCRAPE_TIME) for found in scrapes.values() for each in found]
-        engine_days = sum(len(each.times) for each in series) * STEP_S / _DAY_S
+        engine_days = sum(len(each.times) for each in series) * STEP_S / DAY
         if engine_days > MAX_ENGINE_DAYS:
             raise InputError(
                 f"{address.url}: {engine_days:,.0f} days of engines' metrics are over the limit of "
@@ -132,7 +127,7 @@ def fetch(address: Address, names: Iterable[str]) -> list[TimeSeries]:
             )
         for prefix, name in product(scrapes, names):
             series += session.over_period(address.selector(prefix + name))
-        return series
+        return series, address.url
 
 
 @dataclass
@@ -157,7 +152,7 @@ class _Session:
         return found
 
     def _ask(self, parameters: dict[str, str | int]) -> tuple[int, Any]:
-        """The status, and the answer as JSON or else as text. What may pass is tried again."""
+        """The status, and the answer as JSON or else as text. After a transient fault it asks again."""
         pauses = list(RETRY_PAUSES_S)
         while True:
             try:
@@ -170,7 +165,7 @@ class _Session:
                 answer = redacted(response.text, self.token, is_data=True)
                 with suppress(ValueError, RecursionError):
                     answer = json.loads(answer)
-                if not pauses or not (_is_busy(response.status_code) or is_partial(answer)):
+                if not pauses or not (is_transient(response.status_code) or is_partial(answer)):
                     return response.status_code, answer
             time.sleep(pauses.pop(0))
 
@@ -183,12 +178,8 @@ class _Session:
             raise InputError(f"{refusal}: {cause} {TOKEN_VARIABLE}")
         if isinstance(answer, dict) and "status" in answer:
             return series_in(answer, self.address.url)
-        if _is_busy(status):
+        if is_transient(status):
             raise InputError(f"{refusal} {httpx.codes.get_reason_phrase(status)}; try again later")
         raise InputError(
             f"{refusal}, and not as Prometheus's API does. For vLLM itself, use `bayes-sd measure`"
         )
-
-
-def _is_busy(status: int) -> bool:
-    return httpx.codes.is_server_error(status) or status == httpx.codes.TOO_MANY_REQUESTS

@@ -11,13 +11,13 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from bayes_sd.errors import InputError
+from bayes_sd.readers.metrics.series import BY_POSITION, CACHE_INFO, GENERATED
 from bayes_sd.readers.records import DRAFTED_K, known
 from bayes_sd.runs.cells import format_shares
 from bayes_sd.runs.columns import canonical_value
 
 _DECIMAL = re.compile(r"\d{1,9}(?:\.\d+)?")
 _PREFIX = "vllm:"
-_OF_EVERY_ENGINE = ("generation_tokens_total", "cache_config_info")
 # Below this share of steps with a draft, vLLM's acceptance length overstates tokens per step.
 LOW_DRAFTED_SHARE = 0.8
 
@@ -46,21 +46,22 @@ class Metrics:
     @property
     def accepted_by_position(self) -> list[float]:
         """Drafts accepted through each position. Its length is the server's k; empty without speculation."""
-        counts = self.by_label("spec_decode_num_accepted_tokens_per_pos_total", "position")
+        counts = self.by_label(BY_POSITION, "position")
         return [counts.get(str(position), 0.0) for position in range(len(counts))]
 
     @property
     def engines(self) -> int:
         """How many data-parallel engines the server has."""
-        return max(1, *(len(self.by_label(name, "engine")) for name in _OF_EVERY_ENGINE))
+        return max(1, *(len(self.by_label(name, "engine")) for name in (GENERATED, CACHE_INFO)))
+
+    @property
+    def _cache_labels(self) -> dict[str, str]:
+        return self.samples[CACHE_INFO][0].labels if CACHE_INFO in self.samples else {}
 
     @property
     def kv_cache_tokens(self) -> float | None:
         """The size of one engine's KV cache."""
-        if "cache_config_info" not in self.samples:
-            return None
-        labels = self.samples["cache_config_info"][0].labels
-        counts = {name: float(text) for name, text in labels.items() if text.isdecimal()}
+        counts = {name: float(text) for name, text in self._cache_labels.items() if text.isdecimal()}
         # Under each engine's label, vLLM states that engine's tokens but the blocks of all engines together.
         blocks = counts.get("num_gpu_blocks", 0) // self.engines
         return counts.get("kv_cache_size_tokens", blocks * counts.get("block_size", 0)) or None
@@ -68,7 +69,7 @@ class Metrics:
     @property
     def cache_columns(self) -> dict[str, Any]:
         """The settings that the server reports with its cache."""
-        labels = self.samples["cache_config_info"][0].labels if "cache_config_info" in self.samples else {}
+        labels = self._cache_labels
         share, caching = labels.get("gpu_memory_utilization", ""), labels.get("enable_prefix_caching")
         columns = {
             "kv_cache_tokens": self.kv_cache_tokens,
@@ -111,7 +112,7 @@ def acceptance_columns(
 
 
 def below_k(k: int, drafted: float, share: float = 1) -> dict[str, float]:
-    """The mean draft tokens in a step, if nearer to a smaller k. `share` of the steps had a draft."""
+    """The mean draft tokens in a step, if that rounds to less than k. `share` of the steps had a draft."""
     mean = min(drafted, k) * (share if share < LOW_DRAFTED_SHARE else 1)
     return {DRAFTED_K: mean} if 0 <= mean < k - 0.5 else {}
 

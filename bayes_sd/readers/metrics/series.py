@@ -16,6 +16,10 @@ STEP_S = 300
 # The name under which the time of each scrape is kept, beside the metrics.
 SCRAPE_TIME = "scrape_time"
 CACHE_INFO = "cache_config_info"
+# Every engine has this counter, even before its first request.
+GENERATED = "generation_tokens_total"
+CREATED = "generation_tokens_created"
+BY_POSITION = "spec_decode_num_accepted_tokens_per_pos_total"
 OUTPUTS = ("request_generation_tokens_sum", "request_generation_tokens_count")
 # Health checks may add a little to a prefill server's tokens for each request.
 _ONE_TOKEN = 1.05
@@ -146,12 +150,9 @@ def with_ranks_joined(engines: list[EngineHistory], is_mixture: Callable[[str], 
     """A mixture's engines in one pod are one server. Where a pod lacks rank 0, replicas span several pods."""
     pods: dict[Labels, list[EngineHistory]] = defaultdict(list)
     for engine in engines:
-        is_rank = engine.labels.get("engine", "").isdecimal() and is_mixture(
-            engine.labels.get("model_name", "")
-        )
-        pods[tuple(item for item in engine.labels.items() if not (is_rank and item[0] == "engine"))].append(
-            engine
-        )
+        own = engine.labels
+        is_rank = own.get("engine", "").isdecimal() and is_mixture(own.get("model_name", ""))
+        pods[tuple(item for item in own.items() if not (is_rank and item[0] == "engine"))].append(engine)
     widest: dict[tuple[str, ...], int] = defaultdict(int)
     for labels, ranks in pods.items():
         numbers = [int(rank.labels["engine"]) for rank in ranks if rank.labels != dict(labels)]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 from statistics import fmean, pstdev
-from typing import Any
+from typing import Any, NamedTuple
 
 from bayes_sd.readers.metrics.counters import CounterChange
 from bayes_sd.readers.metrics.histograms import histogram_columns
@@ -15,12 +15,14 @@ PARTS = 4
 # With fewer requests, or in a window of fewer latencies, the means are mostly noise and edges.
 _MIN_REQUESTS = 10
 _MIN_LATENCIES = 3
-# A steady server's rates differ so much by chance in this share of windows.
+# The significance level of the chi-squared test that the parts have one rate.
 _BY_CHANCE = 0.01
-# On a busy server a trifling change is significant, so it must also be this large a share.
+# On a busy server even a small change is significant, so the rates' sd must also be this share of their mean.
 _RATE_SPREAD_LIMIT = 0.2
-# Requests in flight may change by this many deviations or the first share of completions, never the second.
-_DEVIATIONS, _BACKLOG_LIMIT, _MOST_BACKLOG = 3, 0.05, 0.5
+# The requests in flight may change by this many standard deviations, or by this share of the completions.
+_DEVIATIONS, _BACKLOG_LIMIT = 3, 0.05
+# However few they are, they may not change by more than this share of the completions.
+_MOST_BACKLOG = 0.5
 # Waiting for more of the latency than this, with a queue that never empties, is an overload.
 _QUEUED_SHARE = 0.5
 # Beyond this share of lost requests, completions no longer measure the load.
@@ -30,7 +32,12 @@ _LOST_LIMIT = 0.2
 Scrape = tuple[float, Metrics]
 
 
-def why_not_a_run(scrapes: Sequence[Scrape]) -> str | None:
+class Reason(NamedTuple):
+    kind: str  # as in "12 windows: 3 idle"
+    text: str  # for one window
+
+
+def why_not_a_run(scrapes: Sequence[Scrape]) -> Reason | None:
     """The law describes a steady state, so a window that clearly had none would bias the fit."""
     from scipy.special import chdtrc  # Slow to import, and only metrics need it.
 
@@ -38,31 +45,36 @@ def why_not_a_run(scrapes: Sequence[Scrape]) -> str | None:
     change = CounterChange(first, last)
     completed, before, after = change.completed, _in_flight(first), _in_flight(last)
     if completed == 0 and after == 0:
-        return "idle"
+        return Reason("idle", "idle")
     if completed < _MIN_REQUESTS:
-        return f"only {completed} requests finished, and a run needs {_MIN_REQUESTS}; try a longer --duration"
+        text = f"only {completed} requests finished, and a run needs {_MIN_REQUESTS}; try a longer --duration"
+        return Reason("with too few requests", text)
     latency = change.mean("e2e_request_latency_seconds")
     if latency is None:
-        return "the server recorded no latency"
+        return Reason("without a latency", "the server recorded no latency")
     if latency * _MIN_LATENCIES > end - start:
-        return f"requests took {latency:.3g} s, too long for this window; try a longer --duration"
+        text = f"requests took {latency:.3g} s, too long for this window; try a longer --duration"
+        return Reason("too short for their requests", text)
 
     # The number in flight is roughly Poisson, so its two readings differ by about the root of their sum.
     by_chance = max(_DEVIATIONS * math.sqrt(before + after), _BACKLOG_LIMIT * completed)
     if abs(after - before) > min(by_chance, _MOST_BACKLOG * completed):
-        return f"not steady: requests in flight went from {before:g} to {after:g}"
+        return Reason("not steady", f"not steady: requests in flight went from {before:g} to {after:g}")
     rates = [CounterChange(a, b).completed / (t_b - t_a) for (t_a, a), (t_b, b) in pairwise(scrapes)]
     spread = pstdev(rates) / fmean(rates)
     if spread > _RATE_SPREAD_LIMIT and chdtrc(len(rates) - 1, completed * spread**2) < _BY_CHANCE:
-        return f"not steady: the rate moved between {min(rates):.3g} and {max(rates):.3g} requests/s"
+        text = f"not steady: the rate moved between {min(rates):.3g} and {max(rates):.3g} requests/s"
+        return Reason("not steady", text)
 
     queued = change.mean("request_queue_time_seconds") or 0
     if queued > _QUEUED_SHARE * latency and all(
         metrics.total("num_requests_waiting") for _, metrics in scrapes
     ):
-        return "overloaded: the queue never emptied, so completions show the capacity and not the demand"
+        text = "overloaded: the queue never emptied, so completions show the capacity and not the demand"
+        return Reason("overloaded", text)
     if (lost := change.failed + _abandoned(change)) > _LOST_LIMIT * completed:
-        return f"{lost} requests failed or were cancelled, so completions understate the load"
+        text = f"{lost} requests failed or were cancelled, so completions understate the load"
+        return Reason("losing requests", text)
     return None
 
 

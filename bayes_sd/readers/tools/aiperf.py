@@ -7,15 +7,18 @@ from typing import Any
 import numpy as np
 
 from bayes_sd.readers.records import (
+    FULL_RESULT,
+    LAST_RESORT,
     PERCENTILES,
+    SUMMARY,
     Contents,
     Record,
     ToolRun,
     check_no_ramp,
-    counted,
     drop_hidden_reasoning,
     length_columns,
     load_columns,
+    new_run,
     per_second,
     read_each,
     time_columns,
@@ -54,7 +57,7 @@ def is_csv(first: list[str]) -> bool:
     return list(map(snake_case, first[:2])) in (["metric", "avg"], ["metric", "value"])
 
 
-def read_summary(summary: Record, path: Path, rank: int = 1) -> Contents:
+def read_summary(summary: Record, path: Path, rank: int = FULL_RESULT) -> Contents:
     contents = read_each([summary], _read)
     contents.rank, contents.family = rank, "aiperf " + re.sub(r"_(aiperf|genai_perf)$", "", path.stem)
     return contents
@@ -73,7 +76,7 @@ def read_csv(rows: list[Row], path: Path) -> Contents:
         metrics.setdefault(
             _CSV_NAMES.get(snake_case(label), snake_case(label)), summary | {"unit": unit.strip(") ")}
         )
-    return read_summary(Record(metrics, str(path)), path, rank=2)
+    return read_summary(Record(metrics, str(path)), path, rank=SUMMARY)
 
 
 def read_requests(requests: list[Record], path: Path) -> Contents:
@@ -100,7 +103,7 @@ def read_requests(requests: list[Record], path: Path) -> Contents:
         seconds = (max(record.required("metadata.request_end_ns") for record in good) - start) / 1e9
         summary["benchmark_duration"] = {"unit": "s", "avg": seconds}
         summary["request_throughput"] = {"avg": len(good) / seconds if seconds > 0 else None}
-    return read_summary(Record(summary, str(path)), path, rank=3)
+    return read_summary(Record(summary, str(path)), path, rank=LAST_RESORT)
 
 
 def _read(record: Record) -> ToolRun:
@@ -108,7 +111,7 @@ def _read(record: Record) -> ToolRun:
     completed = metrics.number("request_count.avg", "request_count.value")
     failed = metrics.number("error_request_count.avg")
     if completed is not None or failed:
-        run = counted(record, completed or 0, failed or 0)
+        run = new_run(record, completed or 0, failed or 0)
     elif metrics.get("request_throughput") and metrics.get("benchmark_duration") is None:
         run = ToolRun(record.place, {})  # An older GenAI-Perf counts no requests, and ends with this.
     else:

@@ -16,13 +16,13 @@ from bayes_sd.readers.records import (
     Unrelated,
     burst_or_load,
     correct_tpot,
-    counted,
     known,
+    new_run,
     read_each,
 )
 from bayes_sd.runs.lengths import shape_column
 
-# The share of the latency from which a TTFT is no time to a first token.
+# Without streaming the first token comes with the last, so TTFT is at least this share of the latency.
 _NOT_STREAMED = 0.99
 _COMPLETED = ("Succeed requests", "Success Requests")
 # A time -> its name among the percentiles, and its names among the means, in older and newer versions.
@@ -67,16 +67,12 @@ def _seconds(record: Record, *names: str) -> float | None:
 def _read(record: Record, arguments: Record, percentiles: Any) -> ToolRun:
     completed = record.required(*_COMPLETED)
     failed = record.number("Failed requests", "Failed Requests")
-    run = counted(record, completed, failed)
-    levels = {row.text("Percentiles"): row.data for row in Record({"rows": percentiles}, "").parts("rows")}
+    run = new_run(record, completed, failed)
+    rows = {row.text("Percentiles"): row.data for row in Record({"rows": percentiles}, "").parts("rows")}
+    levels = {p: Record(rows.get(f"{p}%"), record.place) for p in PERCENTILES}
     for metric, (short, *means) in _TIMES.items():
         run.add({f"{metric}_s": _seconds(record, *means, short)})
-        run.add(
-            {
-                f"{metric}_p{p}_s": _seconds(Record(levels.get(f"{p}%"), record.place), short)
-                for p in PERCENTILES
-            }
-        )
+        run.add({f"{metric}_p{p}_s": _seconds(level, short) for p, level in levels.items()})
     run.add(
         {
             "model": arguments.text("model"),
@@ -87,11 +83,10 @@ def _read(record: Record, arguments: Record, percentiles: Any) -> ToolRun:
         }
     )
     for column, name in (("input_tokens", "Input tokens"), ("output_tokens", "Output tokens")):
-        lengths = [Record(levels.get(f"{p}%"), record.place).number(name) for p in PERCENTILES]
+        lengths = [level.number(name) for level in levels.values()]
         run.add(shape_column(column, run.values.get(column), lengths))
     if "duration_s" in run.values:  # The stated throughput is rounded.
         run.add({"achieved_rps": completed / run.values["duration_s"]})
-    # Without streaming, the first token comes with the last.
     if run.values.get("ttft_s", 0) >= _NOT_STREAMED * run.values.get("latency_s", 0) > 0:
         run.drop("ttft", "tpot")
     correct_tpot(run)

@@ -10,10 +10,10 @@ from bayes_sd.readers.records import (
     ToolRun,
     burst_or_load,
     check_no_ramp,
-    counted,
     known,
     length_columns,
     load_columns,
+    new_run,
     read_each,
     time_columns,
 )
@@ -71,7 +71,7 @@ def read_benchmark(record: Record, model: str | None = None) -> ToolRun:
     if totals.number("successful") is None:
         raise record.error("request_totals is missing")
     completed, unfinished = totals.required("successful"), totals.number("incomplete")
-    run = counted(record, completed, totals.number("errored"))
+    run = new_run(record, completed, totals.number("errored"))
     values = {
         "model": record.text("config.backend.model", "worker.backend_model") or model,
         "achieved_rps": metrics.number("requests_per_second.successful.mean"),

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from bayes_sd.readers.records import Contents, Record, ToolRun, read_each
+from bayes_sd.readers.records import SUMMARY, Contents, Record, ToolRun, read_each
 from bayes_sd.readers.tools.guidellm import read_benchmark
 from bayes_sd.runs.columns import snake_case
 from bayes_sd.runs.header import Row
@@ -47,7 +47,7 @@ def read_csv(rows: list[Row], path: Path) -> Contents:
         return read_benchmark(Record(as_benchmark(cells), row.place))
 
     contents = read_each((Record(cells, f"{path} row {number}") for number, cells in rows[depth:]), read)
-    contents.rank = 2
+    contents.rank = SUMMARY
     return contents
 
 

@@ -9,13 +9,14 @@ from bayes_sd.errors import InputError
 from bayes_sd.files import read_text
 from bayes_sd.readers.documents import parse_yaml
 from bayes_sd.readers.records import (
+    SUMMARY,
     Contents,
     Record,
     ToolRun,
     correct_tpot,
-    counted,
     length_columns,
     load_columns,
+    new_run,
     read_each,
     time_columns,
 )
@@ -41,10 +42,11 @@ def read_report(report: Record, path: Path) -> Contents:
         run.add({"model": config.text("server.model_name")})
         if "arrivals" not in run.values:
             run.flags.append(("rps", "this summary pools every stage; fit the stage_N files instead"))
-            contents.rank = 2
+            contents.rank = SUMMARY
     contents.family = "inference-perf"
     # A file for one adapter covers only a share of its stage's load.
-    contents.rank = 2 if path.name.startswith("adapter_") else contents.rank
+    if path.name.startswith("adapter_"):
+        contents.rank = SUMMARY
     return contents
 
 
@@ -56,32 +58,26 @@ def _config(path: Path) -> Record:
 
 
 def _output_length(good: Record, config: Record, run: ToolRun) -> float:
-    """The tool counts the answer's text again, in which special tokens, past the end of text, are missing."""
+    """The tool tokenises the answer's text again, and so misses special tokens that the server generated."""
     mean, median = good.required("output_len.mean"), good.number("output_len.median")
     if not median or mean > _SHORT_OF_MEDIAN * median:
         return mean
     # Answers that were really shorter would have been quicker too.
     latency = good.part("latency.request_latency")
-    all_took_as_long = (latency.number("mean") or 0) > _SHORT_OF_MEDIAN * (
-        latency.number("median") or math.inf
-    )
-    if not all_took_as_long or (
-        good.number("output_len.min") != 0 and config.text("server.ignore_eos") != "true"
-    ):
-        return mean
-    if (good.number("output_len.p75", "output_len.p90") or math.inf) > median / _SHORT_OF_MEDIAN:
+    took_as_long = (latency.number("mean") or 0) > _SHORT_OF_MEDIAN * (latency.number("median") or math.inf)
+    may_be_textless = good.number("output_len.min") == 0 or config.text("server.ignore_eos") == "true"
+    upper = good.number("output_len.p75", "output_len.p90") or math.inf
+    if not (took_as_long and may_be_textless and upper <= median / _SHORT_OF_MEDIAN):
         return mean
     run.flags.append(("output_tokens", "the median is used: answers of one length were counted short"))
     return median
 
 
 def _read(record: Record, config: Record) -> ToolRun:
-    run = counted(record, record.required("successes.count"), record.number("failures.count"))
+    run = new_run(record, record.required("successes.count"), record.number("failures.count"))
     good = record.part("successes")
-    times: dict[str, Any] = {}
     for metric, name in _TIMES.items():
-        times |= time_columns(metric, good.part(f"latency.{name}"), _STATISTICS)
-    run.add(times)
+        run.add(time_columns(metric, good.part(f"latency.{name}"), _STATISTICS))
     run.add(length_columns("input_tokens", good.part("prompt_len", "prompt_tokens"), _STATISTICS))
     output = _output_length(good, config, run)
     if output == good.number("output_len.mean"):

@@ -16,7 +16,7 @@ _LENGTHS_IN_NAME = re.compile(r"_(\d{1,3})k(\d{1,3})k(?![a-z\d])")
 _ENGINES = {"trt": "trtllm"}
 
 
-def random_lengths(prompt: float, output: float) -> dict[str, Any]:
+def drawn_lengths(prompt: float, output: float) -> dict[str, Any]:
     """The columns of lengths that are drawn evenly from 80% to 100% of these."""
     columns: dict[str, Any] = {}
     for column, nominal in (("input_tokens", prompt), ("output_tokens", output)):
@@ -41,9 +41,7 @@ def _read(record: Record, prompt: float | None, output: float | None) -> ToolRun
         "^(?:dynamo|mori|llm-?d)-|-disagg$", "", (record.text("framework") or "").strip().lower()
     )
     layout, method = _layout(record), record.text("spec_decoding")
-    gpus = layout["gpus"] * (
-        layout.get("decode_workers") or layout.get(COPIES) or 1
-    )  # Those over which the output is counted.
+    output_gpus = layout["gpus"] * (layout.get("decode_workers") or layout.get(COPIES) or 1)
     run = ToolRun(
         record.place,
         {
@@ -55,7 +53,7 @@ def _read(record: Record, prompt: float | None, output: float | None) -> ToolRun
             "engine": _ENGINES.get(framework, framework),
             **load_columns(None, record.required("conc")),
         },
-        # The field came with the first runs that speculated.
+        # Records without spec_decoding are older than any run with speculation.
         defaults={"workload": "random"} | ({"k": 0} if method is None else {}),
     )
     run.add({"k": 0} if method == "none" else {"method": method})
@@ -65,12 +63,12 @@ def _read(record: Record, prompt: float | None, output: float | None) -> ToolRun
     if prompt and output:
         run.add({"input_tokens": prompt, "output_tokens": output})
         if _lengths_vary(run.values, output):
-            run.add(random_lengths(prompt, output))
+            run.add(drawn_lengths(prompt, output))
             run.flags.append(
                 ("input_tokens", "taken as 90% of the nominal lengths, as InferenceX draws them")
             )
         if tokens := record.number("output_tput_per_gpu"):
-            run.add({"achieved_rps": tokens * gpus / run.values["output_tokens"]})
+            run.add({"achieved_rps": tokens * output_gpus / run.values["output_tokens"]})
     return run
 
 
@@ -95,7 +93,7 @@ def _layout(record: Record) -> dict[str, Any]:
 
 
 def _worker(record: Record, pool: str) -> dict[str, Any]:
-    """A pool's count of GPUs is surer than its tp, which under data-parallel attention may be 1."""
+    """A pool's count of GPUs goes before its tp, which may be 1 under data-parallel attention."""
     in_pool, workers = record.number(f"num_{pool}gpu"), record.number(f"{pool}num_workers")
     gpus = in_pool / workers if in_pool and workers else record.required(f"{pool}tp")
     return {

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from bayes_sd.readers.records import Contents, Record, ToolRun, read_each
+from bayes_sd.readers.records import SUMMARY, Contents, Record, ToolRun, read_each
 from bayes_sd.runs.columns import snake_case
 from bayes_sd.runs.header import Row
 
@@ -42,10 +42,10 @@ def read_printed(lines: list[str], place: str) -> Contents:
         {"test": "test_name", "e2e_ttft_ms": "e2e_ttft"}.get(name, name) for name in map(snake_case, header)
     ]
     rows = []
-    # A row that lacks its last bar was cut off.
-    for cells in (
-        cells for cells in body if len(cells) == len(names) and not cells[0].startswith((":-", "--"))
-    ):
+    for cells in body:
+        # A row that lacks its last bar was cut off, and one of dashes only underlines the header.
+        if len(cells) != len(names) or cells[0].startswith((":-", "--")):
+            continue
         row = dict(zip(names, cells, strict=True))
         for name in ("t_s", "t_s_req", "e2e_ttft"):
             row[f"{name}_mean"], _, row[f"{name}_std"] = (
@@ -92,7 +92,7 @@ def _read_rows(rows: Iterable[dict[str, str]], place: str) -> Contents:
         (Record(t | {"is_cached": is_cached}, f"{place} test {t['name']}") for t in tests), _read
     )
     contents.refused += unknown
-    contents.rank = 2
+    contents.rank = SUMMARY
     for run in contents.runs:
         run.is_printed = True
     return contents
@@ -105,10 +105,8 @@ def _read(test: Record) -> ToolRun:
     if test.get("prompt_size") is None or test.get("response_size") is None:
         raise test.error("it lacks its prompt or its answer, whose requests may have failed")
     concurrency, speed = test.required("concurrency"), test.number("tg_req_throughput.mean")
-    ttft, tpot = (
-        test.number("e2e_ttft.mean", per_unit=1000),
-        _mean_time_per_token(test.part("tg_req_throughput")),
-    )
+    ttft = test.number("e2e_ttft.mean", per_unit=1000)
+    tpot = _mean_time_per_token(test.part("tg_req_throughput"))
     lengths = {
         "input_tokens": depth + test.required("prompt_size"),
         "output_tokens": test.required("response_size"),
@@ -120,7 +118,7 @@ def _read(test: Record) -> ToolRun:
             **lengths,
             "arrivals": "closed",
             "concurrency": concurrency,
-            # Of one wave: that the run is one is told by this being no more than the concurrency.
+            # Those of one wave: a run with no more requests than its concurrency is fitted as a wave.
             "requests": concurrency,
             "ttft_s": ttft,
             "tpot_s": tpot,

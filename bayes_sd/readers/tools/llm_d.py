@@ -10,14 +10,15 @@ from bayes_sd.readers.records import (
     COPIES,
     PERCENTILES,
     ROLE,
+    SUMMARY,
     Contents,
     Record,
     ToolRun,
     burst_or_load,
     correct_tpot,
-    counted,
     known,
     length_columns,
+    new_run,
     per_second,
     read_each,
     time_columns,
@@ -36,17 +37,15 @@ def is_report(data: dict[str, Any]) -> bool:
 
 def read_reports(reports: list[Record], path: Path) -> Contents:
     contents = read_each(reports, _read)
-    contents.rank = 2  # The tool's own file is kept beside it.
+    contents.rank = SUMMARY  # The tool's own file is kept beside it.
     return contents
 
 
 def _read(report: Record) -> ToolRun:
     results, load = report.part(*_RESULTS), report.part("scenario.load")
-    sent, failed, unfinished = (
-        results.required("requests.total"),
-        *(results.number(f"requests.{name}") for name in ("failures", "incomplete")),
-    )
-    run = counted(report, sent - (failed or 0) - (unfinished or 0), failed)
+    sent = results.required("requests.total")
+    failed, unfinished = results.number("requests.failures"), results.number("requests.incomplete")
+    run = new_run(report, sent - (failed or 0) - (unfinished or 0), failed)
     is_guidellm = load.text("standardized.tool", "name") == "guidellm"
     for metric, name in (_TIMES | ({"tpot": "inter_token_latency"} if is_guidellm else {})).items():
         summary = results.part(f"latency.{name}")
@@ -87,11 +86,9 @@ def _servers(scenario: Record) -> dict[str, Any]:
     # Without prefill servers, llm-d still calls the others decode servers.
     if any(worker != workers[0] for worker in workers):
         raise scenario.error("its servers differ, so the share of the load that each had is not known")
-    return (
-        workers[0] | columns | {ROLE: None, COPIES: len(workers) if workers[1:] else None}
-        if workers
-        else columns
-    )
+    if not workers:
+        return columns
+    return workers[0] | columns | {ROLE: None, COPIES: len(workers) if workers[1:] else None}
 
 
 def _worker(gpu: Record, engine: Record, role: Any) -> dict[str, Any]:

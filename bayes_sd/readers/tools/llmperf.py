@@ -9,10 +9,10 @@ from bayes_sd.readers.records import (
     NoRuns,
     Record,
     ToolRun,
-    counted,
     drop_hidden_reasoning,
     length_columns,
     load_columns,
+    new_run,
     read_each,
     time_columns,
     tpot_from_latency,
@@ -30,7 +30,7 @@ def read_results(records: list[Record], path: Path) -> Contents:
 
 
 def _read(record: Record) -> ToolRun:
-    run = counted(
+    run = new_run(
         record, record.required("results_num_completed_requests"), record.number("results_number_errors")
     )
     for metric, name in (("latency", "end_to_end_latency_s"), ("ttft", "ttft_s")):

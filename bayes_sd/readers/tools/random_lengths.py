@@ -17,9 +17,9 @@ _CLEAR_ODDS = 20
 
 
 def random_spread(record: Record, means: Mapping[str, Any], requests: float) -> Columns:
-    """vLLM draws a length from 1 ± ratio times the one asked for. SGLang and old vLLM draw from ratio to 1.
+    """vLLM draws a length from 1 ± ratio times the one asked for, and SGLang and old vLLM from ratio to 1.
 
-    The mean lengths tell which it was. One that fits neither, as when answers end early, gets no spread.
+    The mean lengths tell which it was. A mean that fits neither, as when answers end early, gets no spread.
     """
     if record.get("dataset_name") not in (None, "random", "random-ids"):
         return {}

@@ -4,7 +4,7 @@ from typing import Any
 
 from bayes_sd.readers.logs.pools import pool_columns
 from bayes_sd.readers.logs.server_arguments import engine_name, sglang_arguments
-from bayes_sd.readers.records import ROLE, Record, ToolRun, burst_or_load, counted
+from bayes_sd.readers.records import ROLE, Record, ToolRun, burst_or_load, new_run
 from bayes_sd.readers.tools.vllm import fingerprint, flat_times, lengths_and_rate
 
 
@@ -19,7 +19,7 @@ def read_result(record: Record) -> ToolRun:
     completed = record.required("completed")
     # Failures are counted only by the per-request lists of --output-details.
     sent = len(record.numbers("output_lens"))
-    run = counted(record, completed, max(sent - completed, 0) if sent else None)
+    run = new_run(record, completed, max(sent - completed, 0) if sent else None)
     run.add(lengths_and_rate(record, completed))
     run.add(
         burst_or_load(run, record.number("request_rate"), record.number("max_concurrency"), sent or completed)

@@ -10,9 +10,11 @@ from bayes_sd.readers.records import (
     Record,
     ToolRun,
     burst_or_load,
-    counted,
     known,
+    new_run,
     read_each,
+    run_places,
+    time_columns,
 )
 from bayes_sd.runs.columns import snake_case
 
@@ -24,7 +26,8 @@ _MEANS = {
     "ttft": "average_time_to_first_token_ttft_ms",
     "tpot": "average_time_per_output_token_tpot_ms",
 }
-# Without a cap, the slowest request lasts the whole run, and on average this share is in flight.
+# Signs that there was no cap: the slowest request took this share of the whole run or, where that is not
+# printed, this share of the requests was in flight on average.
 _WHOLE_RUN, _MOSTLY_IN_FLIGHT = 0.95, 0.75
 
 
@@ -34,7 +37,7 @@ def is_report(text: str) -> bool:
 
 def read_reports(text: str, path: Path) -> Contents:
     before, *reports = _HEADING.split(text.replace("\N{NO-BREAK SPACE}", " "))
-    places = [f"{path} run {number}" for number in range(1, len(reports) + 1)] if reports[1:] else [str(path)]
+    places = run_places(path, len(reports))
     return read_each(zip([before, *reports], reports, places, strict=False), lambda parts: _read(*parts))
 
 
@@ -42,12 +45,10 @@ def _read(above: str, text: str, place: str) -> ToolRun:
     fields = {snake_case(name): value for name, value in reversed(_FIELD.findall(text)) if value != "None"}
     report = Record(fields, place)
     sent, duration = report.required("number_of_requests"), report.required("total_latency_ms") / 1000
-    run = counted(report, sent, None)
+    run = new_run(report, sent, None)
     for metric, mean in _MEANS.items():
-        run.add({f"{metric}_s": report.number(mean, per_unit=1000) or None})
-        run.add(
-            {f"{metric}_p{p}_s": report.number(f"{metric}_p{p}", per_unit=1000) or None for p in PERCENTILES}
-        )
+        keys = {"mean": mean} | {f"p{p}": f"{metric}_p{p}" for p in PERCENTILES}
+        run.add(time_columns(metric, report, keys, 1000))
     quantised = report.text("quantization")
     version = report.text("tensorrt_llm_version") or ""
     run.add({"precision": None if quantised else unquantised_precision(report.text("dtype"))})
@@ -70,9 +71,10 @@ def _read(above: str, text: str, place: str) -> ToolRun:
     else:
         run.defaults["k"] = 0
     in_flight, slowest = report.number("number_of_concurrent_requests") or 0, report.number("latency_maximum")
+    was_one_wave = slowest / 1000 > _WHOLE_RUN * duration if slowest else in_flight > _MOSTLY_IN_FLIGHT * sent
     if caps := _COMMAND_CAP.findall(above):
         run.add(burst_or_load(run, float("inf"), float(caps[-1]), sent))
-    elif slowest / 1000 > _WHOLE_RUN * duration if slowest else in_flight > _MOSTLY_IN_FLIGHT * sent:
+    elif was_one_wave:
         run.add(burst_or_load(run, float("inf"), None, sent))
     elif 0 < in_flight < sent:
         run.defaults |= {"arrivals": "closed", "concurrency": max(round(in_flight), 1)}

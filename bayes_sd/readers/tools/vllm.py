@@ -11,6 +11,7 @@ import numpy as np
 from bayes_sd.readers.logs.server_arguments import server_arguments
 from bayes_sd.readers.metrics.scrape import below_k, drafted_share
 from bayes_sd.readers.records import (
+    LAST_RESORT,
     PERCENTILES,
     RAMPED,
     Contents,
@@ -18,7 +19,7 @@ from bayes_sd.readers.records import (
     Record,
     ToolRun,
     burst_or_load,
-    counted,
+    new_run,
     read_each,
     time_columns,
 )
@@ -28,10 +29,10 @@ from bayes_sd.runs.columns import CASE_COLUMNS, LARGEST_NUMBER, snake_case
 from bayes_sd.runs.header import Row
 from bayes_sd.runs.lengths import spread_of
 
-# ITL is per chunk and TPOT per token. Uneven lengths alone part them by less than this; speculation, by more.
+# ITL is per chunk and TPOT per token. Without speculation their ratio is below this, even for uneven lengths.
 _SINGLE_TOKEN_RATIO = 1.15
-# The tool's own record of the load is not open to correction by --metadata.
-_STATABLE = {*CASE_COLUMNS, "sweep"} - {"arrivals", "rps", "concurrency", "burstiness"}
+# The columns that --metadata may set. The load is always the tool's own record.
+_FROM_METADATA = {*CASE_COLUMNS, "sweep"} - {"arrivals", "rps", "concurrency", "burstiness"}
 _METRICS = {"latency": "e2el", "ttft": "ttft", "tpot": "tpot"}
 # The keys of vLLM's other files -> why such a file gives no run.
 _OTHER_FILES = {
@@ -42,9 +43,9 @@ _OTHER_FILES = {
     frozenset({"avg_latency", "latencies", "percentiles"}): (
         "a result of `vllm bench latency`, which runs offline and holds no lengths; use `vllm bench serve`"
     ),
-    frozenset(
-        {"benchmark", "model", "metric"}
-    ): "a copy of a result for PyTorch's dashboard, without its totals",
+    frozenset({"benchmark", "model", "metric"}): (
+        "a copy of a result for PyTorch's dashboard, without its totals"
+    ),
 }
 
 
@@ -75,7 +76,7 @@ def read_result(record: Record, prefix_hit_rate: float | None = None) -> ToolRun
     failed = record.number("failed")
     if failed is None and sent is not None:
         failed = max(sent - completed, 0)
-    run = counted(record, completed, failed)
+    run = new_run(record, completed, failed)
     run.add(_stated(record))
     values = lengths_and_rate(record, completed, prefix_hit_rate) | _load(record, run, sent or completed)
     # InferenceX's version of the tool saves seconds, under keys without a unit.
@@ -107,7 +108,7 @@ def read_summary_csv(rows: list[Row], path: Path) -> Contents:
         return read_result(Record(data, row.place))
 
     contents = read_each((Record(cells, f"{path} row {number}") for number, cells in rows[1:]), read)
-    contents.rank = 3
+    contents.rank = LAST_RESORT
     return contents
 
 
@@ -215,16 +216,13 @@ def _acceptance(record: Record, completed: float) -> dict[str, Any]:
     accepted, output = record.number("spec_decode_accepted_tokens"), record.number("total_output_tokens")
     share = None if accepted is None or output is None else drafted_share(drafts, accepted, output, completed)
     drafted = (record.number("spec_decode_draft_tokens") or 0) / drafts or len(shares)
+    itl, tpot = record.number("mean_itl_ms"), record.number("mean_tpot_ms")
+    length = values["acceptance_length"]
     # Behind a load balancer the counters are one server's, and only seem to show steps without a draft.
-    itl, tpot, length = (
-        record.number("mean_itl_ms"),
-        record.number("mean_tpot_ms"),
-        values["acceptance_length"],
-    )
+    # Where there really were such steps, the client too saw fewer tokens in a chunk.
     is_real = share and itl and tpot and length and itl / tpot <= 1.01 + (length - 1) * (1 + share) / 2
-    return (
-        values | {"drafted_share": share} | below_k(len(shares), drafted, share if share and is_real else 1)
-    )
+    values["drafted_share"] = share
+    return values | below_k(len(shares), drafted, share if share and is_real else 1)
 
 
 def _stated(record: Record) -> dict[str, Any]:
@@ -232,6 +230,6 @@ def _stated(record: Record) -> dict[str, Any]:
     values = {"model": record.text("model_id")} | server_arguments(record.data)
     for key, value in record.data.items():
         column = "hardware" if key == "gpu" and not str(value).isdecimal() else snake_case(key)
-        if column in _STATABLE and isinstance(value, str | int | float):
+        if column in _FROM_METADATA and isinstance(value, str | int | float):
             values[column] = value
     return values

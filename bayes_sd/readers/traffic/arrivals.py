@@ -4,22 +4,22 @@ import math
 
 import numpy as np
 
+from bayes_sd.readers.times import Times
 from bayes_sd.readers.traffic.curve import Traffic
-from bayes_sd.readers.traffic.times import Times
 
 # The curve takes the shortest of these steps whose busiest has enough requests to be known within 5%.
 _STEPS_S, _ENOUGH = (60, 300, 900, 3600), 400
 # Gaps are compared within blocks of this many, so that a rate that drifts is not taken for bursts.
 _BLOCK, _LEAST_GAPS = 250, 30
 _STANDARD_ERRORS = 4
-# With this share of the gaps at zero, the clock was rounded. Past this tick it hides the bursts.
+# If this share of the gaps is zero, the times were rounded to some tick. One this long hides the bursts.
 _TIED, _COARSEST_TICK_S = 0.05, 5.0
-# No log's clock is coarser, so ties that are further apart are batches.
+# No log rounds its times more than this, so equal times that are further apart are real batches.
 _COARSEST_CLOCK_S = 61.0
 
 
 def rate_curve(times: Times) -> Traffic:
-    """Steps begin on the clock. At either end, a rest of under half a step joins its neighbour."""
+    """Steps begin at round times of day. At either end, under half a step is joined to its neighbour."""
     seconds, origin = times
     past = 0.0 if origin is None else origin.minute * 60 + origin.second + origin.microsecond / 1e6
     # Each request stands for one gap, and the last has none after it.
@@ -60,7 +60,7 @@ def unrounded(seconds: np.ndarray) -> np.ndarray:
 
 
 def ties_in_words(seconds: np.ndarray) -> str | None:
-    """How requests with one time are read, where that may decide an answer."""
+    """A caveat for a trace in which many requests have the same time, since that may decide an answer."""
     if (tick := _tick(seconds)) <= _COARSEST_TICK_S:
         return None
     taken = "spread over that time" if tick <= _COARSEST_CLOCK_S else "sent at once"

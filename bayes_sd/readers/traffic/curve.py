@@ -14,13 +14,20 @@ from bayes_sd.files import decode, read_start, read_text, user_path
 from bayes_sd.readers.documents import is_json, parse_json, whole
 from bayes_sd.readers.find import is_url
 from bayes_sd.readers.metrics.series import TimeSeries, series_in
+from bayes_sd.readers.times import (
+    DAY,
+    HOUR,
+    check_span,
+    columns_of_times,
+    may_be_dates,
+    read_times,
+    usual_step,
+)
 from bayes_sd.readers.traffic.from_metrics import METRICS, fleet_traffic
 from bayes_sd.readers.traffic.rates import as_rates, asked_columns, rate_columns, read_amounts
-from bayes_sd.readers.traffic.times import DAY, HOUR, may_be_dates, read_times, time_columns
 from bayes_sd.runs.cells import tidy
 from bayes_sd.runs.reading import MAX_ROWS, read_cells
 
-MAX_DAYS = 370
 # A step this many times the usual one is a gap, and no mere jitter.
 _UNEVEN = 1.5
 type TrafficSource = pd.DataFrame | pd.Series | str | Path | Traffic
@@ -48,8 +55,7 @@ def read_traffic(given: TrafficSource, column: str | Iterable[str] | None = None
     if isinstance(given, str | Path) and (history := _from_prometheus(given)):
         series, source = history
         times, rps, warnings = fleet_traffic(series, asked, source)
-        if times[-1] - times[0] > MAX_DAYS * DAY:
-            raise InputError(f"{source}: it spans more than the limit of {MAX_DAYS} days")
+        check_span(times, source)
         return Traffic(times - times[0], rps, pd.Timestamp(times[0], unit="s", tz="UTC"), warnings)
     cells, source = _cells(given)
     table = tidy(cells, source, every_column=True)
@@ -58,7 +64,7 @@ def read_traffic(given: TrafficSource, column: str | Iterable[str] | None = None
     if not any(re.search(r"[^\W\d_]{2}", re.sub(r"(?<=\d)_?[ap]m|req_s", "", name)) for name in table):
         raise InputError(f"{source}: it has no headings; put a first row such as time,rps above the numbers")
     messages: list[str] = []
-    timing = time_columns(table)
+    timing = columns_of_times(table)
     chosen = rate_columns(table.drop(columns=timing), asked, source)
     typed = cells.set_axis(table.columns, axis="columns")
     read = {name: read_amounts(table[name], typed[name], unit, source) for name, unit in chosen.items()}
@@ -85,10 +91,9 @@ def read_traffic(given: TrafficSource, column: str | Iterable[str] | None = None
         raise InputError(f"{source}: a traffic curve needs two different times")
     if not curve.rps.any():
         raise InputError(f"{source}: every rate is 0, so there is nothing to plan for")
+    check_span(curve.second.to_numpy(), source)
     steps = np.diff(curve.second)
-    if steps.sum() > MAX_DAYS * DAY:
-        raise InputError(f"{source}: it spans {steps.sum() / DAY:,.0f} days, past the limit of {MAX_DAYS}")
-    usual = float(np.quantile(steps, 0.5, method="lower"))
+    usual = usual_step(steps)
     if steps.max() > _UNEVEN * usual:
         messages.append(
             f"{source}: the times are uneven. Each rate is taken to hold until the next, "
@@ -117,13 +122,9 @@ def _unit_of_times(numbers: np.ndarray, name: str, source: str, messages: list[s
 def _from_prometheus(given: str | Path) -> tuple[list[TimeSeries], str] | None:
     """None for a table."""
     if is_url(given):
-        from bayes_sd.readers.metrics.prometheus import (
-            fetch,
-            parse_address,
-        )  # with httpx, which files don't need
+        from bayes_sd.readers.metrics.prometheus import fetch  # It imports httpx, which files don't need.
 
-        address = parse_address(str(given))
-        return fetch(address, METRICS), address.url
+        return fetch(str(given), METRICS)
     path = user_path(given)
     if not is_json(decode(read_start(path))):
         return None

@@ -6,11 +6,11 @@ import numpy as np
 
 from bayes_sd.errors import InputError
 from bayes_sd.readers.metrics.series import OUTPUTS, SCRAPE_TIME, EngineHistory, TimeSeries, engines_in
-from bayes_sd.readers.traffic.rates import Unit, only_rises
+from bayes_sd.readers.traffic.rates import Unit, increases, only_rises
 
 # Either counts every request that ended. The first that is there is used.
 COUNTERS = ("request_success_total", "e2e_request_latency_seconds_count")
-# With these, what ended becomes what arrived, even while a queue grows.
+# Arrivals are the requests that ended plus the growth of these, which matters while a queue grows.
 IN_FLIGHT = ("num_requests_running", "num_requests_waiting")
 METRICS = (*COUNTERS, *IN_FLIGHT, *OUTPUTS)
 # A step this much longer than the usual one has a gap in it.
@@ -86,13 +86,11 @@ def _requests(engine: EngineHistory, counter: str, grid: np.ndarray) -> np.ndarr
     if len(points) < 2:
         return np.zeros((2, len(grid) - 1))
     counts = np.nansum(rows[:, points], axis=0)
-    # After a restart the count is that since the restart.
-    added = np.where(np.diff(counts) < 0, counts[1:], np.diff(counts))
     backlog = sum(
         np.nan_to_num(np.diff(row[points])) for name in IN_FLIGHT for row in engine.of(name).values()
     )
-    added = np.maximum(added + backlog, 0)
-    # The scrapes run a little ahead of the grid, and the lead is taken out so that no end is left short.
+    added = np.maximum(increases(counts) + backlog, 0)
+    # Each scrape is a little older than its point of the grid. That lag is removed, so the ends line up.
     times = times + np.median(engine.grid[points] - times)
     requests = np.diff(np.interp(grid, times, np.cumsum([0, *added])))
     first, last = np.searchsorted(grid, engine.grid[points[[0, -1]]])

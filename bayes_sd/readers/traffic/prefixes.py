@@ -6,8 +6,8 @@ import pandas as pd
 _BLOCK_SIZES = 2 ** np.arange(13)
 # The size of a block is the one that explains the number of ids for this share of the prompts.
 _MOSTLY = 0.9
-# A cache forgets. One engine's holds about this many tokens. A fleet's caches grow with its traffic, and
-# a busy engine writes that many in about this time. A block is kept while either holds.
+# A block is evicted once both this many new tokens were written, which is about one engine's cache, and this
+# time has passed, in which a busy engine writes that many. The time counts for a fleet, whose caches add up.
 _KEPT_TOKENS, _KEPT_SECONDS = 500_000, 120
 # A difference in the hit rate that is worth a mention.
 _NOTABLE = 0.02

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from bayes_sd.errors import InputError
-from bayes_sd.readers.traffic.times import DAY, HOUR
+from bayes_sd.readers.times import DAY, HOUR, usual_step
 from bayes_sd.runs.cells import only_numbers, read_numbers
 from bayes_sd.runs.columns import known_column, snake_case
 from bayes_sd.runs.numbers import AMBIGUITY, AMBIGUOUS
@@ -68,6 +68,11 @@ def _per(text: str) -> float | None:
 
 def only_rises(values: np.ndarray) -> bool:
     return bool(len(values) >= _RISING_POINTS and (np.diff(values) >= 0).all() and values[-1] > values[0])
+
+
+def increases(counter: np.ndarray) -> np.ndarray:
+    """From each reading to the next. A counter that fell was restarted, and has counted from 0 since."""
+    return np.where(np.diff(counter) < 0, counter[1:], np.diff(counter))
 
 
 def rate_columns(
@@ -157,10 +162,10 @@ def as_rates(
     steps = np.diff(times)
     if unit == "counter":
         totals = pd.Series(values[firsts]).interpolate(limit_direction="both").to_numpy()
-        # After a restart the count is that since the restart. The last row only ends the one before it.
-        rates = np.where(np.diff(totals) < 0, totals[1:], np.diff(totals)) / steps
+        rates = increases(totals) / steps
+        # The last row has no interval of its own, so it repeats the rate before it.
         return np.asarray(np.append(rates, rates[-1])[places])
-    usual = float(np.quantile(steps, 0.5, method="lower"))
+    usual = usual_step(steps)
     if unit is None and only_rises(values[firsts]):
         raise _unclear(name, source, "only rises, so it may be a running total")
     if steps.min() < (1 - _JITTER) * usual:

@@ -9,9 +9,9 @@ import pandas as pd
 
 from bayes_sd.errors import InputError
 from bayes_sd.files import user_path
+from bayes_sd.readers.times import DAY, Times, UnitUnknown, may_be_dates, read_times
 from bayes_sd.readers.traffic.prefixes import cached_tokens
 from bayes_sd.readers.traffic.request_files import check_count, named_columns, read_log
-from bayes_sd.readers.traffic.times import DAY, Times, UnitUnknown, may_be_dates, read_times
 from bayes_sd.runs.cells import marks_of_counts, only_numbers, read_numbers
 from bayes_sd.runs.columns import snake_case
 
@@ -46,9 +46,9 @@ def read_requests(log: Log) -> Requests:
     else:
         raise InputError(f"a trace must be a file or a DataFrame, not {type(log).__name__}")
     names = named_columns(table.columns, source)
-    lengths = [table[names[role]] for role in ("input", "output")]
-    marks = set().union(*map(marks_of_counts, lengths))
-    prompts, outputs = (_tokens(cells, marks, source) for cells in lengths)
+    counts = [table[names[role]] for role in ("input", "output", "cached") if role in names]
+    marks = set().union(*map(marks_of_counts, counts))
+    prompts, outputs = (_tokens(table[names[role]], marks, source) for role in ("input", "output"))
     whole = (prompts > 0) & (outputs > 0)
     if not whole.any():
         raise InputError(f"{source}: no request in it has both a prompt and an output")
@@ -84,7 +84,7 @@ def _refuse(cells: pd.Series, bad: np.ndarray, source: str, cause: str) -> None:
 
 def _tokens(cells: pd.Series, marks: set[str], source: str) -> np.ndarray:
     """NaN for a blank."""
-    read = read_numbers(cells, marks or marks_of_counts(cells))
+    read = read_numbers(cells, marks)
     numbers = only_numbers(read)
     is_count = (numbers >= 0) & (numbers <= _MOST_TOKENS) & (numbers == np.floor(numbers))
     _refuse(cells, read.notna().to_numpy() & ~is_count, source, "is not a whole number of tokens")
@@ -98,7 +98,7 @@ def _times(
     if not headings:
         return None
     columns = pd.DataFrame({snake_case(heading): table[heading] for heading in headings})
-    if marks:  # Its times are then written in the same way.
+    if len(marks) == 1:  # Its times are then written in the same way.
         columns = columns.apply(read_numbers, marks=marks)
     usual = _UNIT_BY_LAYOUT.get(snake_case(names["input"]).replace("_", ""))
     try:

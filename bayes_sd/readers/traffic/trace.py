@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 
 from bayes_sd.errors import InputError
+from bayes_sd.readers.times import DAY, HOUR, Times, check_span
 from bayes_sd.readers.traffic import arrivals
-from bayes_sd.readers.traffic.curve import MAX_DAYS, Traffic
+from bayes_sd.readers.traffic.curve import Traffic
 from bayes_sd.readers.traffic.requests import Log, Requests, read_requests
-from bayes_sd.readers.traffic.times import DAY, Times
 from bayes_sd.runs.lengths import spread_of
 from bayes_sd.runs.load_profile import Profile, profile_of
 
@@ -30,7 +30,7 @@ class Trace:
     requests: Requests
 
     def lengths(self, given: Mapping[str, Any], among: np.ndarray | bool = True) -> dict[str, Any]:
-        """The columns that describe the requests. Among those `given`, only the hit rate may be one."""
+        """The case columns that describe the requests. The user may give the hit rate, but not lengths."""
         if twice := [name for name in _LENGTHS if name in given]:
             raise InputError(f"the trace gives the lengths, so leave out --{twice[0].replace('_', '-')}")
         _, prompts, outputs, cached, *_ = self.requests
@@ -90,14 +90,14 @@ class Trace:
         return tokens[~np.isnan(tokens)]
 
     def profile(self, given: Mapping[str, Any], periods: np.ndarray, peak_rps: np.ndarray) -> Profile:
-        """`periods` has the starts and the ends of stretches that hold all the requests, and each some."""
+        """`periods` has the starts and the ends of stretches that cover the trace. None is empty."""
         _, prompts, outputs, cached, times, _ = self.requests
         assert times is not None
         uncached = prompts if cached is None or "prefix_hit_rate" in given else prompts - cached
         tokens = np.maximum([uncached, outputs, prompts], 1.0)
         if (unknown := np.isnan(tokens)).any():
             tokens = np.where(unknown, np.nanmean(tokens, axis=1, keepdims=True), tokens)
-        # A request stays in its period.
+        # Spreading requests over a rounded clock's tick must not move one into the next period.
         ends = periods[1][np.searchsorted(periods[0], times.seconds, "right") - 1]
         seconds = np.minimum(arrivals.unrounded(times.seconds), np.nextafter(ends, -np.inf))
 
@@ -111,8 +111,9 @@ class Trace:
         return self.profile(given, self.curve.edges[[0, -1], None], np.array([self.peak_rps]))
 
     def unsteadiness(self, profile: Profile) -> list[str]:
-        """In what its whole `profile` is harder than its peak rate with its overall lengths."""
-        found, _, prompts, outputs, cached = [], *self.requests[:4]
+        """The ways in which the trace is harder to serve than its peak rate at its mean lengths."""
+        _, prompts, outputs, cached, *_ = self.requests
+        found = []
         rates = profile.surge_rps
         if (surging := rates > _SURGING * profile.peak_rps[0]).any():
             share = max(profile.share[surging].sum(), 0.001)
@@ -125,15 +126,13 @@ class Trace:
             ("prompts", "input", computed, 1 - hits),
             ("outputs", "output", outputs, 1),
         ):
-            ratio = np.max(np.multiply([mix[f"{side}_tokens"] for mix in profile.mixes], kept)) / max(
-                np.nanmean(overall), 1.0
-            )
-            if ratio > _HEAVIER:
+            longest = np.max(np.multiply([mix[f"{side}_tokens"] for mix in profile.mixes], kept))
+            if (ratio := longest / max(np.nanmean(overall), 1.0)) > _HEAVIER:
                 found.append(f"stretches whose {kind} are {ratio:.1f} times as long as overall")
         return found
 
     def notes(self, taken: Mapping[str, Any], *, gives_load: bool) -> list[str]:
-        """What was `taken` from it."""
+        """Sentences that tell the user which values were `taken` from the trace."""
         source, prompts, outputs, *_, notes = self.requests
         count = int(np.isfinite(prompts).sum())
         parts = [
@@ -168,18 +167,16 @@ def read_trace(given: Log | Sequence[Log]) -> Trace:
     if not logs:
         raise InputError("trace is an empty list")
     requests = logs[0] if len(logs) == 1 else _together(logs)
-    if requests.times and (days := np.ptp(requests.times.seconds) / DAY) > MAX_DAYS:
-        raise InputError(f"{requests.source}: it spans {days:,.0f} days, past the limit of {MAX_DAYS}")
+    if requests.times:
+        check_span(requests.times.seconds, requests.source)
     return Trace(requests)
 
 
 def _together(logs: list[Requests]) -> Requests:
     source, notes = " and ".join(log.source for log in logs), [note for log in logs for note in log.notes]
     clocks = [log.times for log in logs if log.times]
-    prompts, outputs = (
-        np.concatenate([log.prompts for log in logs]),
-        np.concatenate([log.outputs for log in logs]),
-    )
+    prompts = np.concatenate([log.prompts for log in logs])
+    outputs = np.concatenate([log.outputs for log in logs])
     cached = None
     if any(log.cached is not None for log in logs):
         cached = np.concatenate(
@@ -205,7 +202,7 @@ def _together(logs: list[Requests]) -> Requests:
 
 
 def _span(seconds: float) -> str:
-    for unit, name in ((DAY, "days"), (3600, "hours"), (60, "minutes")):
+    for unit, name in ((DAY, "days"), (HOUR, "hours"), (60, "minutes")):
         if seconds >= 2 * unit:
             return f"{seconds / unit:.3g} {name}"
     return f"{seconds:.3g} seconds"

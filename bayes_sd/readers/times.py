@@ -1,4 +1,4 @@
-"""The time columns of a traffic curve or a trace, as programs, spreadsheets and people write them."""
+"""The one reader of dates and times, as programs, spreadsheets and people write them."""
 
 import re
 import warnings
@@ -15,6 +15,7 @@ from bayes_sd.runs.cells import only_numbers, read_numbers
 from bayes_sd.runs.numbers import AMBIGUITY, AMBIGUOUS
 
 HOUR, DAY = 3600.0, 86400.0
+MAX_DAYS = 370
 _NAMES = re.compile(
     r"(?:start_|unix_|epoch_)?(?:time|timestamp|date|datetime|date_time|epoch|ts|t|start)(?:_.*)?"
 )
@@ -51,7 +52,7 @@ class Times(NamedTuple):
 type InferUnit = Callable[[np.ndarray], float | None]
 
 
-def time_columns(table: pd.DataFrame) -> list[str]:
+def columns_of_times(table: pd.DataFrame) -> list[str]:
     """Those named as times, or else the first."""
     named = [
         name
@@ -72,6 +73,23 @@ def read_times(table: pd.DataFrame, source: str, messages: list[str], infer: Inf
             return part
     offsets = [part.seconds for part in parts if part.origin is None] + [part.seconds for part in dated[:1]]
     return Times(np.sum(offsets, axis=0), dated[0].origin if dated else None)
+
+
+def read_moment(text: str) -> float | None:
+    """One date or Unix time, as Unix seconds. It is in UTC unless it says otherwise."""
+    with suppress(InputError):
+        origin = read_times(pd.DataFrame({"time": [text]}), "", [], lambda _: None).origin
+        return None if origin is None else origin.timestamp()
+    return None
+
+
+def check_span(seconds: np.ndarray, source: str) -> None:
+    if (days := np.ptp(seconds) / DAY) > MAX_DAYS:
+        raise InputError(f"{source}: it spans {days:,.0f} days, past the limit of {MAX_DAYS}")
+
+
+def usual_step(steps: np.ndarray) -> float:
+    return float(np.quantile(steps, 0.5, method="lower"))
 
 
 def _column(
