@@ -90,7 +90,9 @@ def read_numbers(values: pd.Series, marks: set[str] | None = None) -> pd.Series:
 
 def marks_of_counts(values: pd.Series) -> set[str]:
     """The decimal marks that a column of whole numbers implies, since 1.200 in it is a thousand and more."""
-    cells = [] if _has_no_text(values) else _distinct_cells(values)[1]
+    if _has_no_text(values) or not re.search("[.,]", "".join(map(str, values.tolist()))):
+        return set()
+    cells = _distinct_cells(values)[1]
     if all(str(cell).endswith((".000", ",000")) for cell in cells if cell):
         return set()  # They may have been printed with three decimals.
     return decimal_marks(cells) or marks_if_thousands(cells)
