@@ -1,6 +1,7 @@
 """What a case leaves out, taken from the runs that are most like it. Every command completes cases here."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,7 @@ class Filler:
         self.posterior, self.guessed, self.runs = posterior, guessed, SimilarRuns(posterior)
         self.has_runs = not posterior.runs.empty
         self.assumptions: dict[str, None] = {}
+        self._drafters_for = cache(posterior.catalogue.drafters_for)
 
     def fill(self, case: Case) -> Case:
         self._note_unknown_names(case)
@@ -155,10 +157,10 @@ class Filler:
 
     def _catalogued_drafter(self, case: Case) -> None:
         """The first of the case's method. A size without a name describes some other drafter."""
-        if not case.keys().isdisjoint(("drafter", "drafter_params_b")):
+        if case.get("method") == "none" or not case.keys().isdisjoint(("drafter", "drafter_params_b")):
             return
         catalogue, method = self.posterior.catalogue, canonical_value("method", case.get("method", ""))
-        listed = catalogue.drafters_for(checkpoint_for(case["model"], catalogue.llm(case["model"])))
+        listed = self._drafters_for(checkpoint_for(case["model"], catalogue.llm(case["model"])))
         if name := next((entry.checkpoint for entry in listed if entry.method == method), ""):
             case["drafter"] = name
 

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
-from copy import copy
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache, partial
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,58 +29,87 @@ _CLOSE, _FINER = 2.5, 4
 _SAME_RATE, _SETTLING_STEPS = 1.001, 5
 # Any overload is further from an SLO than any finite latency.
 _OVERLOAD_STRAIN = 1e9
-# Of the draws of all the servers that are kept for the next question.
-_KEPT_DRAWS = 64_000
+# The curves that are kept for the next question hold so many draws together, and the replays so many.
+_CURVE_DRAWS, _REPLAY_DRAWS = 128_000, 16_000
 # Shares of a rate to fall back to: a hair below it, against rounding, and then further and further.
 _LOWER_RATES = 1 - np.array([1e-9, *np.geomspace(1e-3, 0.9, 24)])
 # The search for a limit cuts its interval into parts, several times. With few draws a rough one will do.
 _ROUGH_SEARCH, _EXACT_SEARCH = (8, 2), (2, 12)
 
 type Served = Outcome | Replayed
-type Server = Callable[[Load], Served]
+
+
+class Steady(NamedTuple):
+    """A replica under a load that does not change."""
+
+    predictor: Predictor
+    curve: Curve
+
+    def __call__(self, load: Load) -> Outcome:
+        return Outcome(self.predictor, self.curve, load)
+
+
+type Server = Steady | Replay
+
+
+class _CachingPredictor(Predictor):
+    """An answer comes back to the same few setups again and again."""
+
+    def __init__(self, posterior: Posterior, draws: int) -> None:
+        super().__init__(posterior, draws)
+        self._kept = lru_cache(_CURVE_DRAWS // draws)(super().curve)
+
+    def curve(self, setup: Setup, *, new_run: bool = True) -> Curve:
+        return self._kept(setup, new_run=new_run)
+
+    @cached_property
+    def client_limits(self) -> dict[str, float]:
+        runs, findings = self.posterior.runs, self.posterior.findings
+        if runs.empty or not (held := {one.deployment for one in findings if one.cause == CLIENT_LIMIT}):
+            return {}
+        labels = np.array([setup.deployment.label for setup in self.posterior.setups(runs)])
+        return {label: runs.achieved_rps[labels == label].max() for label in held}
+
+
+type Predictors = Callable[[int], _CachingPredictor]
+
+
+def predictors_for(posterior: Posterior) -> Predictors:
+    """One for each number of draws, which all the judges of a question share."""
+    return cache(partial(_CachingPredictor, posterior))
 
 
 class Judge:
-    def __init__(
-        self, posterior: Posterior, demand: Demand, slos: Sequence[SLO], draws: int = DEFAULT_COUNT
-    ) -> None:
+    def __init__(self, predictors: Predictors, demand: Demand, slos: Sequence[SLO], draws: int) -> None:
         if not isinstance(draws, int) or not LEAST_DRAWS <= draws <= MOST_DRAWS:
             raise InputError(
                 f"draws must be a whole number from {LEAST_DRAWS} to {MOST_DRAWS:,}, not {draws!r}"
             )
-        self.posterior, self.demand, self.slos, self.draws = posterior, demand, slos, draws
-        self.predictor = Predictor(posterior, draws)
-        self._curve = lru_cache(_KEPT_DRAWS // draws)(self.predictor.curve)
-        self._keep_results()
-        # Where in a range each draw falls, from 0 to 1.
-        self._load_at, self._alpha_at = (
-            (self.predictor.draws.normal(f"range[{name}]").argsort() + 0.5) / draws
-            for name in ("load", "alpha")
-        )
+        self._predictors, self.demand, self.slos, self.draws = predictors, demand, slos, draws
+        self.predictor = predictors(draws)
+        self.posterior = self.predictor.posterior
+        self._promised = lru_cache(max(_REPLAY_DRAWS // draws, 1))(self.server)
+        self._limits: dict[Setup, np.ndarray] = {}
+        self.settled_rate = cache(self._settled_rate)
 
     def asked(self, demand: Demand, slos: Sequence[SLO]) -> "Judge":
         """Another question, on the same draws."""
-        other = copy(self)
-        other.demand, other.slos = demand, slos
-        other._keep_results()
-        return other
-
-    def _keep_results(self) -> None:
-        self._promised = lru_cache(max(_KEPT_DRAWS // self.draws // 4, 1))(self.server)
-        self.rate_limits, self.settled_rate = cache(self._rate_limits), cache(self._settled_rate)
-        for name in ("rougher", "finer"):
-            vars(self).pop(name, None)
+        return Judge(self._predictors, demand, slos, self.draws)
 
     @cached_property
     def rougher(self) -> "Judge":
         """A quick one, to set aside what has no chance."""
-        return Judge(self.posterior, self.demand, self.slos, LEAST_DRAWS)
+        return Judge(self._predictors, self.demand, self.slos, LEAST_DRAWS)
 
     @cached_property
     def finer(self) -> "Judge":
         """One with more draws, for what is too close to call."""
         draws = min(_FINER * max(self.draws, DEFAULT_COUNT), MOST_DRAWS)
-        return self if draws == self.draws else Judge(self.posterior, self.demand, self.slos, draws)
+        return self if draws == self.draws else Judge(self._predictors, self.demand, self.slos, draws)
+
+    def _place_in_range(self, name: str) -> np.ndarray:
+        """Where each draw falls in a range that the user gave, from 0 to 1."""
+        return (self.predictor.draws.normal(f"range[{name}]").argsort() + 0.5) / self.draws
 
     def margin(self, confidence: float) -> float:
         """How far from the confidence a share of the draws must be, to be surely on its side."""
@@ -91,7 +120,7 @@ class Judge:
         low, high, closed, gaps, client_cap, *_ = self.demand
         counts = np.asarray(replicas, dtype=float)
         if across_range and low < high:
-            amounts = (low + (high - low) * self._load_at) / counts[:, None]
+            amounts = (low + (high - low) * self._place_in_range("load")) / counts[:, None]
         else:
             amounts = high / counts
         return Load(np.ceil(amounts) if closed else amounts, closed, gaps, client_cap)
@@ -107,9 +136,9 @@ class Judge:
 
     def server(self, setup: Setup, curve_of: Callable[[Setup], Curve] | None = None) -> Server:
         """One replica under this traffic, at any scale. By default it is a new server start and run."""
-        curve_of, profile = curve_of or self._curve, self.demand.profile or Profile.steady()
+        curve_of, profile = curve_of or self.predictor.curve, self.demand.profile or Profile.steady()
         if not self.replays:
-            return partial(Outcome, self.predictor, curve_of(setup))
+            return Steady(self.predictor, curve_of(setup))
         curves = [curve_of(replace(setup, **mix)) for mix in profile.mixes]
         arrivals, rejected = self.open_load(np.empty(0)), self.demand.rejected.counted
         return Replay(self.predictor, curves, profile, arrivals, self.shown_limit(setup), rejected)
@@ -123,9 +152,12 @@ class Judge:
 
     def promised_together(self, setups: Sequence[Setup], replicas: Sequence[int]) -> Served:
         """`promised` for setups of one deployment, with their draws end to end. A replay takes only one."""
+        return self._together(setups)(self.load(replicas))
+
+    def _together(self, setups: Sequence[Setup]) -> Server:
         if len(setups) == 1:
-            return self.promised(setups[0], replicas)
-        return Outcome(self.predictor, joined([self._curve(setup) for setup in setups]), self.load(replicas))
+            return self._promised(setups[0])
+        return Steady(self.predictor, joined(list(map(self.predictor.curve, setups))))
 
     def believed(self, setup: Setup, replicas: Sequence[int] | np.ndarray) -> Served:
         """Without run-to-run noise, which no choice controls, and evenly across every range."""
@@ -137,7 +169,7 @@ class Judge:
         low, high = self.demand.alpha
         alphas = low + (high - low) * (np.arange(_ALPHA_STEPS) + 0.5) / _ALPHA_STEPS
         curves = [self.predictor.curve(replace(setup, alpha=alpha), new_run=False) for alpha in alphas]
-        step = (self._alpha_at * _ALPHA_STEPS).astype(int)
+        step = (self._place_in_range("alpha") * _ALPHA_STEPS).astype(int)
         mixed: dict[str, Any] = {
             name: np.choose(step, [getattr(curve, name) for curve in curves])
             for name in ("latency", "rounds", "rounds_cv2")
@@ -146,16 +178,7 @@ class Judge:
 
     def shown_limit(self, setup: Setup) -> float:
         """The most requests/s that reached this deployment, if a client held some of its runs back."""
-        return self._shown_limits.get(setup.deployment.label, math.inf)
-
-    @cached_property
-    def _shown_limits(self) -> dict[str, float]:
-        posterior = self.posterior
-        held = [one for one in posterior.findings if one.cause == CLIENT_LIMIT and len(posterior.runs)]
-        labels = np.array(
-            [each.deployment.label for each in posterior.setups(posterior.runs)] if held else []
-        )
-        return {one.deployment: posterior.runs.achieved_rps[labels == one.deployment].max() for one in held}
+        return self.predictor.client_limits.get(setup.deployment.label, math.inf)
 
     def finished_rate(self, outcome: Served) -> np.ndarray:
         """Loads × draws: the requests/s that one replica gets through. A trace's are at its peak."""
@@ -187,18 +210,29 @@ class Judge:
             worst = np.maximum(worst, outcome.metric(name) / limit)
         return np.where(excess > 0, _OVERLOAD_STRAIN * excess, worst)
 
-    def _rate_limits(self, setup: Setup) -> np.ndarray:
+    def rate_limits(self, setup: Setup) -> np.ndarray:
         """For each draw of a new run, the highest requests/s at which one replica meets every SLO.
 
         Under a profile of several periods it has a row for each, in terms of that period's peak rate.
         """
-        server = self._promised(setup)
+        if setup not in self._limits:
+            self._limits[setup] = self._search_limits(setup, self._promised(setup))
+        return self._limits[setup]
+
+    def rate_limits_of(self, setups: Sequence[Setup]) -> list[np.ndarray]:
+        """`rate_limits` of each. On few draws it is quicker to search those of a deployment together."""
+        missing = [] if self.replays else [setup for setup in setups if setup not in self._limits]
+        for _, group in groupby(missing, lambda setup: setup.deployment):
+            alike = list(group)
+            limits = self._search_limits(alike[0], self._together(alike))
+            self._limits.update(zip(alike, np.split(limits, len(alike)), strict=True))
+        return list(map(self.rate_limits, setups))
+
+    def _search_limits(self, setup: Setup, server: Server) -> np.ndarray:
         if isinstance(server, Replay):
             width = server.capacity
         else:
-            width = np.minimum(capacity(self._curve(setup), self.demand.client_cap), self.shown_limit(setup))[
-                None
-            ]
+            width = np.minimum(capacity(server.curve, self.demand.client_cap), self.shown_limit(setup))[None]
         is_rough = self.draws == LEAST_DRAWS and len(width) == 1
         parts, steps = _ROUGH_SEARCH if is_rough else _EXACT_SEARCH
         low = np.zeros_like(width) if self.slos else width * (1 - 1e-9)

@@ -1,6 +1,6 @@
 """What `recommend`, `plan` and `next` are all asked, and the candidates that follow from it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
@@ -10,7 +10,7 @@ import pandas as pd
 
 from bayes_sd.decisions.batch_jobs import token_costs
 from bayes_sd.decisions.candidates import Candidates, find_candidates
-from bayes_sd.decisions.judging import Judge
+from bayes_sd.decisions.judging import Judge, Predictors, predictors_for
 from bayes_sd.decisions.launching import Launcher
 from bayes_sd.decisions.layouts import LayoutSearch
 from bayes_sd.decisions.prices import Price, hourly_prices
@@ -18,6 +18,7 @@ from bayes_sd.decisions.ranges import whole_numbers
 from bayes_sd.decisions.sizing import MAX_REPLICAS, replicas_to_try
 from bayes_sd.decisions.slo import SLO, SLOs, parse_slos
 from bayes_sd.errors import InputError
+from bayes_sd.model.setups import Setup
 from bayes_sd.posterior import Posterior
 from bayes_sd.prediction.bands import TOKEN_COST
 from bayes_sd.prediction.caveats import spread_warnings
@@ -62,6 +63,10 @@ class Question:
         return other
 
     @cached_property
+    def predictors(self) -> Predictors:
+        return predictors_for(self.posterior)
+
+    @cached_property
     def launcher(self) -> Launcher:
         return Launcher(self.posterior, self.version)
 
@@ -69,7 +74,15 @@ class Question:
     def candidates(self) -> Candidates:
         named = [name for name, value in self.columns.items() if value is not None]
         search = LayoutSearch(
-            self.posterior, self.slos, self.confidence, named, self.version, self.disaggregate, self.has_load
+            self.posterior,
+            self.predictors,
+            self.slos,
+            self.confidence,
+            named,
+            self.version,
+            self.disaggregate,
+            self.has_load,
+            self.costs_of,
         )
         found = find_candidates(self.posterior, self.asked, self.launcher, search)
         uneven = spread_warnings(self.posterior, found.setups[:1], [slo.metric for slo in self.slos])
@@ -77,7 +90,7 @@ class Question:
 
     @cached_property
     def judge(self) -> Judge:
-        return Judge(self.posterior, self.candidates.demand, self.slos, self.draws)
+        return Judge(self.predictors, self.candidates.demand, self.slos, self.draws)
 
     @property
     def cost_unit(self) -> str:
@@ -90,11 +103,13 @@ class Question:
 
     @cached_property
     def replica_costs(self) -> np.ndarray:
-        """For each setup: the price of an hour, or without prices its GPUs."""
+        return self.costs_of(self.candidates.setups)
+
+    def costs_of(self, setups: Sequence[Setup]) -> np.ndarray:
+        """Of one replica of each: the price of an hour, or without prices its GPUs."""
         if self.price is None:
-            return self.replica_gpus.astype(float)
-        deployments = [setup.deployment for setup in self.candidates.setups]
-        return hourly_prices(self.price, deployments, self.posterior.catalogue)
+            return np.array([setup.server.replica_gpus for setup in setups], dtype=float)
+        return hourly_prices(self.price, [setup.deployment for setup in setups], self.posterior.catalogue)
 
     def choices(self, replicas: Any) -> pd.DataFrame:
         """A row of `setup`, `replicas` and `cost` for each count to try of each setup.

@@ -52,8 +52,7 @@ def safe_rates(
     rates, promising = np.zeros(len(setups)), list(range(len(setups)))
     most, most_plain = (_REPLAYED_SETUPS, _REPLAYED_PLAIN) if judge.replays else (_EXACT_SETUPS, _EXACT_PLAIN)
     if len(setups) > most:
-        rough = judge.rougher
-        limits = [rough.rate_limits(setup) for setup in setups]
+        limits = judge.rougher.rate_limits_of(setups)
         rates = np.array([safe_rate(draws, confidence) for draws in limits])
         hoped = [safe_rate(draws, confidence - ROUGH_MARGIN) for draws in limits]
         promising.sort(key=lambda index: (cost(index, hoped[index]), -hoped[index], -limits[index].mean()))

@@ -29,8 +29,8 @@ from bayes_sd.runs.columns import ACCEPTANCE_COLUMNS
 
 # More bands than this hide each other.
 _MOST_GPU_TYPES = 5
-# The map only ranks medians, on draws that its cells share, and has the most cases by far.
-_MAP_DRAWS = 500
+# The map and the frontier have the most cases by far, and no figure of the answer is read from them.
+_FEW_DRAWS = 500
 _COUNTED = re.compile(r"(?<=^Extrapolating) for ([\d,]+) of ([\d,]+) \w+")
 # An axis goes this far past a load of interest, unless that would squeeze the usual loads by more than this.
 _MARGIN, _MOST_STRETCH = 1.2, 16
@@ -66,11 +66,9 @@ class Figures:
         self.posterior = posterior = grounds.question.posterior
         self.candidates = candidates = answer.candidates
         # On the answer's own draws, so that the two agree.
-        self.predictor, self.prob, self.known = (
-            grounds.question.judge.predictor,
-            grounds.goal.prob,
-            set(known),
-        )
+        self.predictor = grounds.question.judge.predictor
+        self._quick = Predictor(posterior, _FEW_DRAWS)
+        self.prob, self.known = grounds.goal.prob, set(known)
         self.top = top = stated(candidates.iloc[0], posterior.by)
         self.parts = [name for name in (*PARTS, *SPEED_SETTINGS, *posterior.by) if name in candidates]
         self.column, self.load = amount_column(top), {name: top[name] for name in LOAD_COLUMNS if name in top}
@@ -187,7 +185,7 @@ class Figures:
             survival = survival_at(self.predictor.draws, self.server.setups[-1])
             alpha = round(alpha_for_length(1 + float(np.median(survival.sum(axis=0))), k), 2)
         grid = PlottedServer(
-            Predictor(self.posterior, _MAP_DRAWS),
+            self._quick,
             {name: value for name, value in server.case.items() if name not in ACCEPTANCE_COLUMNS}
             | {"alpha": alpha},
             self._tried,
@@ -221,8 +219,9 @@ class Figures:
     def frontier(self) -> Figure:
         """Of one replica of each GPU's best fleet."""
         rows = self.candidates.drop_duplicates("hardware").index[:_MOST_GPU_TYPES]
+        servers = [replace(self._server(row), predictor=self._quick) for row in rows]
         return self._figure(
-            lambda: frontier_table(list(map(self._server, rows)), self.prob),
+            lambda: frontier_table(servers, self.prob),
             lambda table: charts.frontier_chart(table, self.prob),
         )
 

@@ -40,8 +40,9 @@ def frontier_table(servers: Sequence[PlottedServer], prob: float) -> pd.DataFram
     """For each server, the rows without speculation and those with the k that gives most at each speed."""
     parts, extrapolated = [], []
     for server in servers:
-        for ks in filter(None, ([0], [k for k in server.ks if k])):
-            rows, beyond = _frontier(replace(server, ks=ks), prob)
+        server = replace(server, ks=sorted({0, *server.ks}))
+        for drafts in sorted({k > 0 for k in server.ks}):
+            rows, beyond = _frontier(server, prob, drafts=drafts)
             parts += rows
             extrapolated += beyond
     if not parts:
@@ -56,21 +57,24 @@ def frontier_table(servers: Sequence[PlottedServer], prob: float) -> pd.DataFram
     return with_variants(table.assign(**texts), servers[0].posterior.by)
 
 
-def _frontier(server: PlottedServer, prob: float) -> tuple[list[pd.DataFrame], list[list[str]]]:
+def _frontier(
+    server: PlottedServer, prob: float, *, drafts: bool
+) -> tuple[list[pd.DataFrame], list[list[str]]]:
     """The band and the runs, or nothing if the server does not start; and where its loads extrapolate."""
-    predictor, setup = server.predictor, server.setups[0]
+    ks = server.ks[1:] if drafts else [0]
+    predictor, setup = server.predictor, server.setups[1 if drafts else 0]
     measured = max(
         _PAST_MEASURED * bounds_of(server.posterior.measured_range, setup, "batch")[1], _LEAST_BATCH
     )
     top = np.clip(np.median(predictor.curve(setup, new_run=False).cap), 2, min(measured, _MOST_BATCH))
     loads = np.unique(np.geomspace(1, top, _LOADS).round())
-    cases = server.cases(arrivals="closed", concurrency=loads.tolist())
+    cases = server.cases(ks, arrivals="closed", concurrency=loads.tolist())
     draws, extrapolated = np.empty((2, len(cases), predictor.draws.count)), []
     for own, metric in zip(draws, ("tpot", "throughput"), strict=True):
         for part in bands.simulate(predictor, cases, metric):
             own[part.rows] = part.values
             extrapolated += part.extrapolated * (metric == "tpot")
-    tpot, throughput = draws.reshape(2, len(server.ks), len(loads), -1)
+    tpot, throughput = draws.reshape(2, len(ks), len(loads), -1)
     medians = np.median(tpot, axis=-1)
     if not len(medians := medians[np.isfinite(medians) & (medians > 0)]):
         return [], []

@@ -57,9 +57,10 @@ class PlottedServer:
     @cached_property
     def runs(self) -> pd.DataFrame:
         """The steady runs of these setups, under any load."""
+        if (runs := self.posterior.runs).empty:
+            return runs
         rows = sorted({row for rows in runs_like(self.posterior, self.setups) for row in rows})
-        runs = self.posterior.runs.iloc[rows]
-        return runs[self.posterior.screened.status.to_numpy()[rows] == USED] if rows else runs
+        return runs.iloc[rows][self.posterior.screened.status.to_numpy()[rows] == USED]
 
     def kind_of_load(self) -> Case:
         """The load columns but for the amount: as given, else as most runs were measured, else Poisson."""
@@ -166,8 +167,6 @@ def _ks(posterior: Posterior, case: Case, given: list[Any] | None) -> list[int]:
 
 def runs_like(posterior: Posterior, setups: Sequence[Setup]) -> list[list[int]]:
     """For each setup, the rows of the runs that measured it."""
-    if posterior.runs.empty:
-        return [[] for _ in setups]
     by_server: dict[tuple[str, int], list[tuple[int, Setup]]] = {}
     for row, run in enumerate(posterior.setups(posterior.runs)):
         by_server.setdefault(((run.drafter or run.deployment).label, run.k), []).append((row, run))

@@ -1,4 +1,4 @@
-"""What uncertainty costs a recommendation, and the run that would remove most of it: a short form of `next`."""
+"""A short form of `next`: what uncertainty costs a recommendation, and the most useful run."""
 
 from itertools import islice, tee
 from typing import Any

@@ -7,10 +7,10 @@ by regression, and then judged in that draw. So the gain is that of a rule which
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtri
 
 from bayes_sd.decisions.risk import regret
 
@@ -19,7 +19,7 @@ WORTH_PROVING = 0.05
 # Of the tolerance: what a set of runs must take off the expected regret.
 _LEAST_GAIN = 0.2
 # A margin, in standard deviations, that no result can overturn.
-_BEYOND_DOUBT = 40.0
+_CERTAIN = 40.0
 # Only this many of the benchmarks that explain most, for each kind of uncertainty, are played through.
 _SHORTLIST = 20
 # The directions that hold nearly all of the signal, the rows that find each, and the draws that each needs.
@@ -52,9 +52,10 @@ class Stakes:
     @cached_property
     def _margins(self) -> np.ndarray:
         """Normal scores that are positive where the promise holds, whatever the shape of the uncertainty."""
-        count, chances = self.promised.shape[1], (self.promised <= 1).mean(axis=1, keepdims=True)
-        scores = -ndtri((self.promised.argsort(axis=1).argsort(axis=1) + 0.5) / count)
-        return scores + np.clip(ndtri(chances), -_BEYOND_DOUBT, _BEYOND_DOUBT)
+        count, chances = self.promised.shape[1], (self.promised <= 1).mean(axis=1)
+        scores = np.array([_probit((rank + 0.5) / count) for rank in range(count)])
+        ranks = self.promised.argsort(axis=1).argsort(axis=1)
+        return np.array(list(map(_probit, chances)))[:, None] - scores[ranks]
 
     @cached_property
     def unknowns(self) -> tuple[np.ndarray, np.ndarray]:
@@ -104,30 +105,36 @@ class Outlook:
         return Outlook(self.stakes, basis, explained, np.maximum(left, 1e-12))
 
     @cached_property
-    def _orders(self) -> tuple[np.ndarray, np.ndarray]:
-        """What each draw's results would say of each option: its rank, and whether it can be promised."""
+    def _decided(self) -> tuple[np.ndarray, np.ndarray]:
+        """From each draw's results: the option that would be chosen, and whether it could be promised."""
         stakes, (means, departures) = self.stakes, self.stakes.unknowns
         # Each draw is left out of its own regression, or noise would look like knowledge.
         leverage = np.minimum((self.basis**2).sum(axis=0), _MOST_LEVERAGE)
-        log_times, margins = np.split(means + (self.explained - leverage * departures) / (1 - leverage), 2)
-        time_left, margin_left = np.split(self.left[:, None], 2)
-        safety = margins / np.sqrt(margin_left)
+        estimates = departures * -leverage
+        estimates += self.explained
+        estimates /= 1 - leverage
+        estimates += means
+        log_times, margins = np.split(estimates, 2)
+        time_sd, margin_sd = np.split(np.sqrt(self.left[:, None]), 2)
+        safe = margins >= (_probit(stakes.confidence) - 1e-9) * margin_sd
         ranks = np.unique(stakes.costs, return_inverse=True)[1][:, None]
-        by_cost = 1e3 * ranks + log_times + stakes.premiums[:, None] * np.sqrt(time_left)
-        hopeless = margins < -_BEYOND_DOUBT / 2
-        misses = np.where(hopeless, 1e11 + log_times, 1e10 - np.maximum(safety, -1e9))
-        safe = safety >= ndtri(stakes.confidence) - 1e-9
-        return np.where(safe, by_cost, misses), safe
+        by_cost = log_times + (1e3 * ranks + stakes.premiums[:, None] * time_sd)
+        choices, is_promised = np.where(safe, by_cost, np.inf).argmin(axis=0), safe.any(axis=0)
+        # Where nothing is safe the safest is chosen, and of options that are sure to miss, the fastest.
+        margins, log_times = margins[:, ~is_promised], log_times[:, ~is_promised]
+        misses = np.where(margins < -_CERTAIN / 2, 1e10 + log_times, -np.maximum(margins / margin_sd, -1e9))
+        choices[~is_promised] = misses.argmin(axis=0)
+        return choices, is_promised
 
-    @cached_property
+    @property
     def choices(self) -> np.ndarray:
         """In each draw, as `recommend` chooses: the fastest of the cheapest safe options, or the safest."""
-        return self._orders[0].argmin(axis=0)
+        return self._decided[0]
 
     @property
     def p_safe(self) -> float:
         """The chance that some option can be promised."""
-        return float(self._orders[1].any(axis=0).mean())
+        return float(self._decided[1].mean())
 
     @cached_property
     def regret(self) -> float:
@@ -165,13 +172,15 @@ def at_best(stakes: Stakes, benchmarks: Sequence[Benchmark]) -> Outlook:
 def steps(stakes: Stakes, benchmarks: Sequence[Benchmark], best: Outlook) -> Iterator[Step]:
     """Greedily, the benchmark that takes most off the expected regret for its cost, given those before."""
     outlook, started, waiting = Outlook.now(stakes), set(), list(range(len(benchmarks)))
-    doubts = _doubts(stakes, outlook, best)
+    unknowns = _open_questions(stakes, outlook, best)
     while waiting:
         costs = np.array(
             [each.run_cost + each.start_cost * (each.server not in started) for each in benchmarks]
         )[waiting]
         news = [outlook.news(benchmarks[index].results) for index in waiting]
-        shares = np.array([[((doubt @ rows.T) ** 2).sum() for rows in news] for doubt in doubts]) / costs
+        owners, rows = np.repeat(np.arange(len(news)), list(map(len, news))), np.concatenate(news)
+        explained = [((each @ rows.T) ** 2).sum(axis=0) for each in unknowns]
+        shares = np.array([np.bincount(owners, each, len(news)) for each in explained]) / costs
         shortlist = np.unique(np.argsort(-shares, axis=1)[:, :_SHORTLIST])
         regrets = np.array([outlook.after(benchmarks[waiting[place]].results).regret for place in shortlist])
         gains = (outlook.regret - regrets) / costs[shortlist]
@@ -197,15 +206,18 @@ def helps(now: Outlook, after: Outlook, tolerance: float, *, is_promised: bool) 
     return after.regret <= now.regret - _LEAST_GAIN * tolerance
 
 
-def _doubts(stakes: Stakes, now: Outlook, best: Outlook) -> list[np.ndarray]:
+def _open_questions(stakes: Stakes, now: Outlook, best: Outlook) -> list[np.ndarray]:
     """The gaps between the options' times, and their margins, weighted by how often each could be chosen."""
     count = len(stakes.costs)
     weights = np.bincount(np.concatenate([now.choices, best.choices]), minlength=count)[:, None] + 1.0
     weights /= weights.sum()
     times, margins = np.split(stakes.unknowns[1], 2)
-    in_doubt = np.abs(stakes.unknowns[0][count:]) < _BEYOND_DOUBT / 2
-    doubts = [
-        (times - (weights * times).sum(axis=0)) * np.sqrt(weights),
-        margins * np.sqrt(weights * in_doubt),
-    ]
-    return [doubt / np.linalg.norm(doubt) for doubt in doubts if doubt.any()] or [times]
+    is_open = np.abs(stakes.unknowns[0][count:]) < _CERTAIN / 2
+    gaps = times - (weights * times).sum(axis=0)
+    found = [gaps * np.sqrt(weights), margins * np.sqrt(weights * is_open)]
+    return [each / np.linalg.norm(each) for each in found if each.any()] or [times]
+
+
+def _probit(chance: float) -> float:
+    """SciPy has it too, but takes longer to import than this takes to run."""
+    return NormalDist().inv_cdf(chance) if 0 < chance < 1 else _CERTAIN * (2 * chance - 1)

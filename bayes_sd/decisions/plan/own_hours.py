@@ -36,7 +36,7 @@ class OwnHours:
         self._distinct = self._profile.only(distinct)
         draws = min(question.draws, max(_MOST_CELLS // len(self._distinct.share), _LEAST_DRAWS))
         demand, rough = question.judge.demand, question.judge.rougher
-        self.judge = Judge(question.posterior, demand._replace(profile=self._distinct), question.slos, draws)
+        self.judge = Judge(question.predictors, demand._replace(profile=self._distinct), question.slos, draws)
         self._rough = rough.asked(demand._replace(profile=self._profile), question.slos)
 
     def promising(self, cost: Callable[[int, np.ndarray], float]) -> list[int]:

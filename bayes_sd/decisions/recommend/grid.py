@@ -5,7 +5,7 @@ such load, and only where a setup might still win.
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache
 from itertools import batched, product
 from typing import NamedTuple
 
@@ -51,10 +51,7 @@ class Grid:
         self.combinations = list(product(*(range(len(steps)) for steps in limits)))
         self._points: dict[int, dict[float, Point]] = {}
         self._risks: dict[tuple[int, int, int], float] = {}
-        # A setup's curve takes longer to make than its outcome at one load.
-        self._believed = lru_cache(MOST_SETUPS)(
-            lambda setup: judges[0].server(setups[setup], judges[0].believed_curve)
-        )
+        self._believed = cache(lambda setup: judges[0].server(setups[setup], judges[0].believed_curve))
 
     def choices(
         self, order: Sequence[int], costs: np.ndarray, counts: np.ndarray, wanted: np.ndarray | None = None
