@@ -221,7 +221,7 @@ class Fit(Displayed):
     ) -> Recommendation:
         """Write one offline HTML page about `recommend(**options)`, and return that answer.
 
-        An open choice takes its most measured value, and without a load a moderate one is taken.
+        Where the fit has several models or workloads and you name none, it takes the most measured.
         """
         from bayes_sd.reporting.page import write_report
 

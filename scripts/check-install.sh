@@ -3,6 +3,8 @@
 # Installs the last commit in a new environment outside the checkout, and runs the demo there.
 # python313 and lowest (the declared lower bounds, on Python 3.12) also run tests: TESTS, or a quick part.
 set -euo pipefail
+# The checkout must not stand in for what was installed.
+unset PYTHONPATH
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT

@@ -135,7 +135,7 @@ class Filler:
         return len(rows) > 0
 
     def _note_unknown_names(self, case: Case) -> None:
-        """They get an answer all the same, so a typing slip would otherwise pass unseen."""
+        """They get an answer all the same, so a typo would otherwise pass unseen."""
         new = {
             column: case[column]
             for column in ("hardware", "method")
@@ -222,9 +222,8 @@ class Filler:
         if self.has_runs and len(blank := rows[runs.columns["stated_precision"][rows] == 0]):
             rows = blank  # there is no other way to ask for the runs that left it out
         self._take(case, rows, "precision")
-        case.setdefault(
-            "precision", own_precision(case["model"], self.posterior.catalogue.llm(case["model"]))
-        )
+        llm = self.posterior.catalogue.llm(case["model"])
+        case.setdefault("precision", own_precision(case["model"], llm))
         if self.guessed is not None and len(rows):
             # The other GPUs of a plot or a report must get the same.
             everywhere = runs.choices(runs.exactly(runs.everything, case, ["model"]), "precision")
@@ -232,10 +231,8 @@ class Filler:
 
     def _checkpoint(self, case: Case, rows: np.ndarray, typed: str | None) -> None:
         """A short name, or that of another precision, stands for the checkpoint that was measured."""
-        names, llm = (
-            sorted(set(self.runs.columns["model"][rows])),
-            self.posterior.catalogue.llm(case["model"]),
-        )
+        names = sorted(set(self.runs.columns["model"][rows]))
+        llm = self.posterior.catalogue.llm(case["model"])
         if typed in names:
             return
         # A model outside the catalogue is known by the fit's spelling of it.

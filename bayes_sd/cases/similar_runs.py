@@ -101,9 +101,7 @@ def _spelled_out(runs: pd.DataFrame, catalogue: Catalogue) -> pd.DataFrame:
 def measured_like(
     posterior: Posterior, workload: str, side: str, lengths: dict[str, float]
 ) -> dict[str, Any]:
-    """The record of `measured_range["workloads"]` that is nearest in one side's length, with its `distance`,
-    or {}.
-    """
+    """The measured workload that is nearest in the length of one `side`, with its `distance`, or {}."""
 
     def distance(record: dict[str, Any], side: str) -> float:
         low, high = record[f"{side}_tokens"]

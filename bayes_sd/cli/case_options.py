@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -61,6 +62,14 @@ _HELP = {
 }
 
 
+type Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def together(*options: Decorator) -> Decorator:
+    """As if they stood above a command in this order."""
+    return lambda command: reduce(lambda inner, option: option(inner), reversed(options), command)
+
+
 def _columns(context: click.Context, option: click.Parameter, typed: tuple[str, ...]) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     for text in typed:
@@ -109,7 +118,7 @@ prob_option = click.option(
 )
 
 
-def price_option(help: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def price_option(help: str) -> Decorator:
     return click.option(
         "--price",
         multiple=True,
@@ -119,7 +128,7 @@ def price_option(help: str) -> Callable[[Callable[..., Any]], Callable[..., Any]
     )
 
 
-def metric_option(help: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def metric_option(help: str) -> Decorator:
     """It also takes the name of a run table's column, such as latency_p95_s."""
     return click.option(
         "--metric",
@@ -130,23 +139,17 @@ def metric_option(help: str) -> Callable[[Callable[..., Any]], Callable[..., Any
     )
 
 
-def case_options[F: Callable[..., Any]](*, without: Collection[str] = ()) -> Callable[[F], F]:
+def case_options(*, without: Collection[str] = ()) -> Decorator:
     """Each arrives as a keyword named after its column: None, or a list of numbers or texts.
 
     With them come `trace`, and `where`, `catalogue` and `model_config`, which `open_fits` takes.
     """
-
-    def decorate(command: F) -> F:
-        for option in reversed(_ABOUT_THE_FIT):
-            command = option(command)
-        for column in reversed([column for column in _HELP if column not in without]):
-            flag = "--" + column.replace("_", "-")
-            command = click.option(
-                flag, column, metavar="LIST", multiple=True, callback=_split, help=_HELP[column]
-            )(command)
-        return command if "trace" in without else _TRACE(command)
-
-    return decorate
+    columns = [
+        click.option(f"--{name.replace('_', '-')}", metavar="LIST", multiple=True, callback=_split, help=text)
+        for name, text in _HELP.items()
+        if name not in without
+    ]
+    return together(*([] if "trace" in without else [_TRACE]), *columns, *_ABOUT_THE_FIT)
 
 
 def open_fits(paths: Sequence[str], options: dict[str, Any]) -> list[Fit]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from bayes_sd.cli.brief import briefly, verbose_option
-from bayes_sd.cli.case_options import case_options, metric_option, open_fits, prob_option
+from bayes_sd.cli.case_options import case_options, metric_option, open_fits, price_option, prob_option
 from bayes_sd.cli.output import format_option, print_cases, print_json, print_prose, print_table
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ _TITLES = {
 @click.argument("fits", metavar="FIT...", nargs=-1, required=True)
 @click.option("--cases", metavar="FILE", help="A table with a row for each side, in place of lists.")
 @metric_option("latency, ttft or tpot, each also with _p50, _p90, _p95 or _p99.")
-@click.option("--price", multiple=True, metavar="GPU=PRICE", help="Per GPU-hour, such as H100=2.5,H200=3.2.")
+@price_option("For the cost of tokens.")
 @click.option(
     "--threshold",
     type=float,
@@ -36,33 +36,15 @@ _TITLES = {
 @format_option
 @verbose_option
 @case_options()
-def command(
-    fits: tuple[str, ...],
-    cases: str | None,
-    metric: str,
-    price: tuple[str, ...],
-    threshold: float,
-    prob: float,
-    output_format: str,
-    verbose: bool,
-    **columns: Any,
-) -> None:
+def command(fits: tuple[str, ...], output_format: str, verbose: bool, **options: Any) -> None:
     """Compare hardware, engines, precisions or drafters.
 
     With one FIT, list the sides in an option, such as --hardware H100,H200. With several, each is a side.
     Ratios are to the first side. A column that you leave out takes the value that the sides' runs share.
     """
-    first, *others = open_fits(fits, columns)
+    first, *others = open_fits(fits, options)
     with briefly(output_format, verbose=verbose):
-        found = first.compare(
-            *others,
-            cases=cases,
-            metric=metric,
-            price=price or None,
-            threshold=threshold,
-            prob=prob,
-            **columns,
-        )
+        found = first.compare(*others, **options)
         if output_format == "json":
             print_json(found.to_dict())
         elif output_format == "csv":

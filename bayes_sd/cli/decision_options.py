@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Collection
 
 import click
 
-from bayes_sd.cli.case_options import case_options, price_option
+from bayes_sd.cli.case_options import Decorator, case_options, price_option, together
 
 _RANGES = {
     "rps": "Requests per second over all replicas, or a range such as 8..12.",
@@ -17,9 +16,9 @@ _RANGES = {
 }
 
 
-def decision_options[F: Callable[..., Any]](*, without: Collection[str] = ()) -> Callable[[F], F]:
+def decision_options(*, without: Collection[str] = ()) -> Decorator:
     """`slo`, `confidence`, `price`, `disaggregate`, `vllm_version`, `draws` and the case columns."""
-    options = [
+    return together(
         click.option(
             "--slo",
             multiple=True,
@@ -33,7 +32,7 @@ def decision_options[F: Callable[..., Any]](*, without: Collection[str] = ()) ->
             show_default=True,
             help="The chance with which the SLOs must hold.",
         ),
-        price_option("Without it, GPUs are counted."),
+        price_option("In dollars, unless you write € or £. Without it, GPUs are counted."),
         click.option("--disaggregate", is_flag=True, help="Also try separate prefill and decode pools."),
         click.option(
             "--vllm-version",
@@ -49,14 +48,7 @@ def decision_options[F: Callable[..., Any]](*, without: Collection[str] = ()) ->
             if name not in without
         ),
         case_options(without=[*_RANGES, *without]),
-    ]
-
-    def decorate(command: F) -> F:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return decorate
+    )
 
 
 def _joined(context: click.Context, option: click.Parameter, typed: tuple[str, ...]) -> str | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from bayes_sd.cli.inputs import input_options, load_runs
+from bayes_sd.cli.inputs import input_options, load_runs, take_inputs
 from bayes_sd.cli.output import format_option
 from bayes_sd.cli.summary import print_summary
 from bayes_sd.errors import InputError
@@ -65,18 +65,7 @@ seed_option = click.option(
     help="With none, deployments share nothing.",
 )
 @format_option
-def command(
-    runs: tuple[str, ...],
-    output: str,
-    prior: str,
-    by: tuple[str, ...],
-    seed: int,
-    draws: int,
-    law: str,
-    pooling: str,
-    output_format: str,
-    **inputs: Any,
-) -> None:
+def command(runs: tuple[str, ...], output: str, output_format: str, **options: Any) -> None:
     """Fit the latency model to RUNS: run tables, benchmark results, or folders of them."""
     from bayes_sd.api import fit
     from bayes_sd.files import check_writable
@@ -86,10 +75,8 @@ def command(
         raise InputError(f"-o {output} would overwrite the runs; name another file")
     check_writable(output)
     check_replaceable(output)
-    table, catalogue = load_runs(runs, **inputs)
-    fitted = fit(
-        table, prior=prior, seed=seed, draws=draws, catalogue=catalogue, by=by, law=law, pooling=pooling
-    )
+    table, catalogue = load_runs(runs, **take_inputs(options))
+    fitted = fit(table, catalogue=catalogue, **options)
     fitted.save(output)
     print_summary(fitted, output_format, costs=output_format != "table")
     click.echo(f"Saved {output}", err=True)

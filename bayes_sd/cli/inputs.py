@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from bayes_sd.cli.case_options import together
 from bayes_sd.errors import InputError
 
 if TYPE_CHECKING:
@@ -16,7 +17,8 @@ if TYPE_CHECKING:
     from bayes_sd.catalogue import Catalogue
 
 STARTER = "bayes-sd-manifest.toml"
-_OPTIONS = (
+# Those that `load_runs` takes, under the same names.
+input_options = together(
     click.option(
         "--set",
         "set",
@@ -35,11 +37,9 @@ _OPTIONS = (
 )
 
 
-def input_options[F: Callable[..., Any]](command: F) -> F:
-    """Add the options that `load_runs` takes, under the same names."""
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+def take_inputs(options: dict[str, Any]) -> dict[str, Any]:
+    """Takes the `input_options` out of a command's."""
+    return {name: options.pop(name) for name in ("set", "pattern", "manifest", "catalogue")}
 
 
 def load_runs(

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from bayes_sd.cli.brief import briefly, verbose_option
-from bayes_sd.cli.case_options import metric_option, open_fits
+from bayes_sd.cli.answering import print_answer
+from bayes_sd.cli.brief import verbose_option
+from bayes_sd.cli.case_options import metric_option
 from bayes_sd.cli.decision_options import decision_options
-from bayes_sd.cli.output import format_option, print_answer, print_cases, print_prose
+from bayes_sd.cli.output import format_option, print_cases, print_prose
 
 if TYPE_CHECKING:
     from bayes_sd.decisions.next.next_runs import NextRuns
@@ -33,19 +34,16 @@ if TYPE_CHECKING:
 @format_option
 @verbose_option
 @decision_options()
-def command(fit: str, output_format: str, verbose: bool, **options: Any) -> None:
+def command(**options: Any) -> None:
     """Say which benchmarks to run next, or to stop.
 
     Ask as you would ask `recommend`. The runs are those that most improve that decision for their
     GPU-minutes, server starts included. FIT is a saved fit, or `reference` if you have no runs yet.
     """
-    (fitted,) = open_fits([fit], options)
-    with briefly(output_format, verbose=verbose):
-        answer = fitted.next(**options)
-        print_answer(answer, answer.runs, output_format, _print)
+    print_answer("next", options, "runs", _print)
 
 
-def _print(answer: NextRuns) -> None:
+def _print(answer: NextRuns, **_: bool) -> None:
     print_prose(answer.decision)
     if answer.stop:
         return
@@ -58,5 +56,6 @@ def _print(answer: NextRuns) -> None:
         click.echo(
             f"\nServer {server.server}, on {server.gpus} x {server.hardware}. Measure once it is ready:\n"
         )
-        click.echo(textwrap.indent(f"{server.serve_command}\n{server.measure_command}", "    "))
-    click.echo("\nThen fit again, with next-runs.csv beside any runs that you have.")
+        click.echo(textwrap.indent(f"{server.serve_command}\n{server.measure_command}".rstrip(), "    "))
+    results = "next-runs.csv" if answer.servers.measure_command.any() else "the results"
+    click.echo(f"\nThen fit again, with {results} beside any runs that you have.")

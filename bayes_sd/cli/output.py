@@ -7,7 +7,7 @@ import math
 import re
 import shutil
 import textwrap
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -15,7 +15,6 @@ import click
 if TYPE_CHECKING:
     import pandas as pd
 
-    from bayes_sd.decisions.next.next_runs import NextRuns
     from bayes_sd.decisions.plan.fleet_plan import Plan
     from bayes_sd.decisions.recommend.recommendation import Recommendation
 
@@ -31,20 +30,6 @@ format_option = click.option(
     show_default=True,
     help="How to print the result.",
 )
-
-
-def print_answer[A: (Recommendation, Plan, NextRuns)](
-    answer: A, table: pd.DataFrame, output_format: str, print_text: Callable[[A], None]
-) -> None:
-    """As CSV, only its main `table` goes to the standard output."""
-    if output_format == "json":
-        print_json(answer.to_dict())
-    elif output_format == "csv":
-        click.echo(answer.decision, err=True)
-        if len(table.columns):
-            print_table(table, "csv")
-    else:
-        print_text(answer)
 
 
 def terminal_width() -> int | None:

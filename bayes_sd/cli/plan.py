@@ -1,21 +1,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from bayes_sd.cli.brief import briefly, print_points, verbose_option
-from bayes_sd.cli.case_options import open_fits
+from bayes_sd.cli.answering import emit_options, print_answer
+from bayes_sd.cli.brief import print_points, verbose_option
 from bayes_sd.cli.decision_options import decision_options
-from bayes_sd.cli.emitting import check_emit, emit_options, print_emitted
-from bayes_sd.cli.output import (
-    format_option,
-    print_answer,
-    print_decision,
-    print_table,
-)
+from bayes_sd.cli.output import format_option, print_decision, print_table
 
 if TYPE_CHECKING:
     from bayes_sd.decisions.plan.fleet_plan import Plan
@@ -44,22 +37,13 @@ _MOST_ROWS = 12
     "--timezone", metavar="ZONE", help="For --emit kubernetes: the schedule's, such as Europe/Berlin."
 )
 @decision_options(without=("rps", "concurrency"))
-def command(fit: str, traffic: str | None, output_format: str, emit: str | None, **options: Any) -> None:
+def command(**options: Any) -> None:
     """Plan the replicas for each hour of a traffic curve, with the cheapest setup that meets your SLOs.
 
     FIT is a saved fit, or `reference`. TRAFFIC is a table of time and requests/s, such as a Grafana export.
     Without it, the curve is that of --trace.
     """
-    settings = {name: options.pop(name) for name in ("prometheus", "namespace", "timezone")}
-    verbose = options.pop("verbose")
-    check_emit(emit, output_format, **settings)
-    (fitted,) = open_fits([fit], options)
-    if emit:
-        print_emitted(fitted, partial(fitted.plan, traffic, **options), emit, **settings)
-        return
-    with briefly(output_format, verbose=verbose):
-        answer = fitted.plan(traffic, **options)
-        print_answer(answer, answer.hours, output_format, partial(_print, verbose=verbose))
+    print_answer("plan", options, "hours", _print)
 
 
 def _print(answer: Plan, *, verbose: bool) -> None:

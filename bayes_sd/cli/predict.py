@@ -28,22 +28,13 @@ _UNITS = {
 )
 @format_option
 @case_options()
-def command(
-    fit: str,
-    cases: str | None,
-    metric: str,
-    price: tuple[str, ...] | None,
-    prob: float,
-    plot: str | None,
-    output_format: str,
-    **columns: Any,
-) -> None:
+def command(fit: str, metric: str, prob: float, plot: str | None, output_format: str, **options: Any) -> None:
     """Print the band for a new run of each case. FIT is a saved fit, or `reference`.
 
     A column that you leave out is taken from the fit, if that has only one value for it.
     """
-    (fitted,) = open_fits([fit], columns)
-    bands = fitted.predict(cases, metric=metric, prob=prob, price=price, **columns)
+    (fitted,) = open_fits([fit], options)
+    bands = fitted.predict(metric=metric, prob=prob, **options)
     if plot is not None:
         from bayes_sd.reporting import matplotlib_charts, plots
 

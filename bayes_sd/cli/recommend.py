@@ -2,19 +2,17 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from bayes_sd.cli.brief import briefly, print_points, verbose_option
-from bayes_sd.cli.case_options import metric_option, open_fits, prob_option
+from bayes_sd.cli.answering import emit_options, print_answer
+from bayes_sd.cli.brief import print_points, verbose_option
+from bayes_sd.cli.case_options import metric_option, prob_option
 from bayes_sd.cli.decision_options import decision_options
-from bayes_sd.cli.emitting import check_emit, emit_options, print_emitted
 from bayes_sd.cli.output import (
     as_text,
     format_option,
-    print_answer,
     print_decision,
     print_prose,
     print_shared,
@@ -55,63 +53,51 @@ _OF_A_DRAFTER = ("method", "drafter", "alpha", "acceptance_length", "acceptance_
 @verbose_option
 @emit_options
 @decision_options()
-def command(fit: str, output_format: str, emit: str | None, **options: Any) -> None:
+def command(**options: Any) -> None:
     """Choose the cheapest setup that meets your SLOs, and the fastest at that cost.
 
     FIT is a saved fit, or `reference`. GPU types, GPUs per replica and drafters that you do not name are
     searched among the measured ones. A mixture of experts is tried in other layouts too. With no load, it
     finds the cheapest tokens that meet your SLOs.
     """
-    settings = {name: options.pop(name) for name in ("prometheus", "namespace")}
-    verbose = options.pop("verbose")
-    check_emit(emit, output_format, **settings)
-    (fitted,) = open_fits([fit], options)
-    if emit:
-        print_emitted(fitted, partial(fitted.recommend, **options), emit, **settings)
-        return
-    with briefly(output_format, verbose=verbose):
-        answer = fitted.recommend(**options)
-        print_answer(answer, answer.candidates, output_format, partial(_print, verbose=verbose))
+    print_answer("recommend", options, "candidates", _print)
 
 
 def _print(answer: Recommendation, *, verbose: bool) -> None:
-    from bayes_sd.decisions.recommend.explanation import doubt
+    from bayes_sd.decisions.recommend.explanation import worth_of_runs
     from bayes_sd.decisions.recommend.shortlist import closest, costs, safe_frontier, shortlist
 
     print_decision(answer if verbose else replace(answer, command=answer._brief_command))
-    if answer._grounds is None:
+    if (grounds := answer._grounds) is None:
         return
-    table, idle, confidence = (
-        answer.candidates,
-        answer._grounds.shows_idle_servers,
-        answer._grounds.goal.confidence,
-    )
+    table, question, idle = answer.candidates, grounds.question, grounds.shows_idle_servers
     # Runs can save GPUs only if something cheaper has a fair chance.
     is_open = answer.best is None or ((costs(table) < costs(table)[0]) & (table.p_slo > _FAIR_CHANCE)).any()
     points = list(answer.details)
     if (verbose or is_open) and (found := answer.doubt):
         is_whole = verbose or found["run"] is None
-        points.append(found["text"] if is_whole else doubt(found, table.iloc[0], (), names_run=False))
+        points.append(
+            found["text"] if is_whole else worth_of_runs(found, table.iloc[0], question, brief=True)
+        )
     print_points(points, verbose=verbose)
     if answer.schedule and (scheduled := answer.emit("vllm")) != answer.command:
         click.echo(f"\nWith the schedule:\n\n    {scheduled}")
-    rows = (shortlist if verbose else closest)(table, confidence)
+    rows = (shortlist if verbose else closest)(table, question.confidence)
     count = f"{len(rows)} of {len(table):,} candidates" if len(rows) < len(table) else "Candidates"
     click.echo()
     print_prose(f"{count}{', nearly idle' if idle else ''}, best first, with median times")
     shared = _shared_columns(table)
     if not verbose:  # Only what was taken from the runs.
-        question = answer._grounds.question
         taken = [
             name for name in _REQUESTS if question.columns.get(name) is None and len(question.posterior.runs)
         ]
         shared = {name: shared[name] for name in taken if name in shared}
     if shared:
         print_shared(shared)
-    _print_candidates(rows, answer._grounds, table)
+    _print_candidates(rows, grounds, table)
     if verbose and len(frontier := safe_frontier(table)) > 1:
         click.echo("\nThe fastest at each cost\n")
-        _print_candidates(frontier, answer._grounds, table)
+        _print_candidates(frontier, grounds, table)
 
 
 def _shared_columns(table: pd.DataFrame) -> dict[str, Any]:

@@ -20,7 +20,7 @@ def command(fit: str, output: str, title: str | None, **options: Any) -> None:
     """Write a decision and its evidence as one HTML file that opens offline.
 
     It takes the options of `recommend`, and needs none: it then uses the most measured model and workload,
-    at a moderate load, and says so.
+    and says so. With no load, it finds the cheapest tokens.
     """
     if Path(output).resolve() == Path(fit).resolve():
         raise InputError(f"-o {output} would overwrite the fit; name another file")

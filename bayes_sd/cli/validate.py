@@ -8,7 +8,7 @@ import click
 
 from bayes_sd.cli.case_options import metric_option
 from bayes_sd.cli.fit import by_option, prior_option, seed_option
-from bayes_sd.cli.inputs import input_options, load_runs, parse_settings
+from bayes_sd.cli.inputs import input_options, load_runs, parse_settings, take_inputs
 from bayes_sd.cli.output import format_option, print_json, print_table
 from bayes_sd.errors import InputError
 
@@ -28,7 +28,9 @@ _DRIFTED = 4
     help="What each fold leaves out.",
 )
 @click.option("--fit", metavar="FILE", help="Do not fit: say whether RUNS have drifted from this saved fit.")
-@click.option("--fail-on-drift", is_flag=True, help=f"Exit with {_DRIFTED} if a deployment has drifted.")
+@click.option(
+    "--fail-on-drift", is_flag=True, help=f"Exit with {_DRIFTED} on drift, and 2 if it cannot be judged."
+)
 @metric_option("latency, ttft or tpot, or a percentile: latency_p95.")
 @click.option("--folds", type=int, default=5, show_default=True, help="At most this many fits.")
 @click.option("--plot", metavar="FILE", help="Write the calibration plot.")
@@ -43,19 +45,12 @@ _DRIFTED = 4
 @format_option
 def command(
     runs: tuple[str, ...],
-    holdout: str,
     fit: str | None,
     fail_on_drift: bool,
-    metric: str,
-    folds: int,
     plot: str | None,
     dask: str | None,
-    prior: str,
-    by: tuple[str, ...],
-    seed: int,
-    draws: int,
     output_format: str,
-    **inputs: Any,
+    **options: Any,
 ) -> None:
     """Check predictions against runs that the fit never saw.
 
@@ -75,38 +70,19 @@ def command(
         )
     if plot:
         check_writable(plot)
+    inputs = take_inputs(options)
     if fit:
         fitted = bayes_sd.load(fit)
         if inputs["catalogue"]:
             raise InputError("a saved fit has its own catalogue, so --catalogue cannot be used with one")
-        settings = parse_settings(inputs["set"])
-        new = read_runs(
-            runs,
-            set=settings,
-            pattern=inputs["pattern"],
-            manifest=inputs["manifest"],
-            catalogue=fitted.catalogue,
-        )
-        found = fitted.validate(new, metric=metric)
-        table, fields = (
-            found.deployments,
-            {"drifted": found.drifted, "deployments": found.deployments.to_dict("records")},
-        )
+        inputs |= {"set": parse_settings(inputs["set"]), "catalogue": fitted.catalogue}
+        found = fitted.validate(read_runs(runs, **inputs), metric=options["metric"])
+        table = found.deployments
+        fields = {"drifted": found.drifted, "deployments": table.to_dict("records")}
     else:
         given, catalogue = load_runs(runs, **inputs)
         with _executor(dask) as executor:
-            found = bayes_sd.validate(
-                given,
-                holdout=holdout,
-                by=by,
-                metric=metric,
-                folds=folds,
-                prior=prior,
-                seed=seed,
-                draws=draws,
-                executor=executor,
-                catalogue=catalogue,
-            )
+            found = bayes_sd.validate(given, executor=executor, catalogue=catalogue, **options)
         table, fields = found.scores, {"scores": found.scores.to_dict("records")}
     if output_format == "json":
         predictions = found.predictions.to_dict("records")
@@ -120,6 +96,11 @@ def command(
         bayes_sd.plot_calibration(found.predictions, plot)
     if fail_on_drift and fields["drifted"]:
         raise SystemExit(_DRIFTED)
+    if fail_on_drift and len(unknown := table.deployment[table.compared_with == ""]):
+        raise InputError(
+            f"--fail-on-drift cannot pass runs of {unknown.iloc[0]}, which the fit never measured. "
+            "Label them as the fit's runs are, with --set, or leave them out"
+        )
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from bayes_sd.deploy.processes import Engine, shell_lines
 from bayes_sd.deploy.vllm_command import Tier
 from bayes_sd.errors import InputError, warn
 from bayes_sd.servers.refusals import refusal_of_sglang
+from bayes_sd.servers.spec import ServerSpec
 
 TARGETS = ("vllm", "sglang", "kubernetes")
 
@@ -22,6 +23,26 @@ class Fleet:
     batch_cap: int
     scaling: Scaling
     tiers: tuple[Tier, ...] = ()
+
+
+def is_vllm(server: ServerSpec) -> bool:
+    """A server whose engine is not known is taken to be."""
+    return (server.engine or "vllm").startswith("vllm")
+
+
+def own_engine(server: ServerSpec) -> str:
+    """The one that the figures are for, if its command can be written, and otherwise vLLM."""
+    is_written = not server.pools and not refusal_of_sglang(server)
+    return "sglang" if server.engine.startswith("sglang") and is_written else "vllm"
+
+
+def sglang_warnings(server: ServerSpec) -> list[str]:
+    if not server.gpu_memory_utilization:
+        return []
+    return [
+        f"The figures count on {server.gpu_memory_utilization:g} of each GPU's memory. SGLang's "
+        "--mem-fraction-static leaves activations out, so it is not set: check the logged cache size."
+    ]
 
 
 def emit(
@@ -70,6 +91,8 @@ def _manifests(fleet: Fleet, decision: str, prometheus: str | None, namespace: s
 def _engine(fleet: Fleet, name: str) -> Engine:
     server = fleet.launch.server
     if name == "vllm":
+        if own_engine(server) != name:
+            warn(f"The figures are for {server.engine}, not vLLM. For its own, give --engine vllm.")
         return partial(vllm_command.process, tiers=fleet.tiers)
     if fleet.tiers:
         raise InputError("a k for each batch size is written only for vLLM; leave --schedule out")
@@ -81,11 +104,7 @@ def _engine(fleet: Fleet, name: str) -> Engine:
         )
     if not server.engine.startswith("sglang"):
         warn(f"The figures are for {server.engine or 'vLLM'}, not SGLang. For its own, give --engine sglang.")
-    if server.gpu_memory_utilization:
-        warn(
-            f"The figures count on {server.gpu_memory_utilization:g} of each GPU's memory. SGLang's "
-            "--mem-fraction-static leaves activations out, so it is not set: check the logged cache size."
-        )
+    warn(*sglang_warnings(server))
     return partial(sglang_command.process, batch_cap=fleet.batch_cap)
 
 

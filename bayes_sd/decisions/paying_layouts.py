@@ -12,7 +12,7 @@ from bayes_sd.decisions.sizing import ROUGH_MARGIN
 from bayes_sd.errors import Detail
 from bayes_sd.servers.spec import ServerSpec
 
-# Each pays or not among the servers that the last function lets through.
+# For each: whether a server has it, and whether a server takes part in its comparison.
 _FEATURES: dict[str, tuple[Callable[[ServerSpec], bool], Callable[[ServerSpec], bool]]] = {
     "Data parallelism": (lambda server: server.data_parallel > 1, lambda server: not server.pools),
     "Disaggregation": (lambda server: bool(server.pools), lambda server: True),
@@ -53,12 +53,13 @@ def paying_layouts(question: Question, costs: Mapping[int, float], first: int) -
         if all(sides.values()):
             on, off = side(sides[True]), side(sides[False])
             if counts(setups[first].server):
-                yield _in_words(name, on, off)
+                yield _at_this_load(name, on, off)
             else:
-                yield Detail(_in_words(f"Without pools, {name.lower()}", on, off))
+                yield Detail(_at_this_load(f"Without pools, {name.lower()}", on, off))
+            yield Detail(_on_full_servers(name.lower(), on, off))
 
 
-def _in_words(name: str, on: _Side, off: _Side) -> str:
+def _at_this_load(name: str, on: _Side, off: _Side) -> str:
     if np.isinf(on.cost) or np.isinf(off.cost):
         here = "does not meet this" if np.isinf(on.cost) else "is needed here"
     elif on.cost < off.cost:
@@ -66,10 +67,13 @@ def _in_words(name: str, on: _Side, off: _Side) -> str:
     else:
         more = on.cost / off.cost - 1
         here = f"costs {f'{sentences.share(more)} more' if more else 'the same'} here"
+    return f"{name} {here}."
+
+
+def _on_full_servers(name: str, on: _Side, off: _Side) -> str:
     odds = float((on.limits > off.limits).mean())
-    verb = "pays" if odds >= 0.5 else "does not pay"
-    verb = sentences.hedged(max(odds, 1 - odds), verb, f"probably {verb}", "may gain or lose")
     with np.errstate(invalid="ignore", divide="ignore"):
         ratio = np.median(np.nan_to_num(on.limits / off.limits, nan=1.0, posinf=np.inf))
+    verb = sentences.pays(odds, "may gain or lose")
     gain = f"{ratio:.2g} times the tokens for each GPU; " if 0 < ratio < np.inf else ""
-    return f"{name} {here}. On full servers it {verb} ({gain}chance of a gain: {sentences.chance(odds)})."
+    return f"On full servers, {name} {verb} ({gain}chance of a gain: {sentences.chance(odds)})."

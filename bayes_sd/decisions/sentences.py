@@ -8,6 +8,7 @@ import pandas as pd
 
 from bayes_sd.decisions.candidates import Demand
 from bayes_sd.decisions.judging import Judge, Served
+from bayes_sd.decisions.prices import Price
 from bayes_sd.decisions.slo import SLO
 from bayes_sd.servers.rows import pools_of
 
@@ -17,6 +18,11 @@ SURE, LIKELY = 0.9, 0.75
 
 def hedged(odds: float, sure: str, likely: str, unsure: str) -> str:
     return sure if odds >= SURE else likely if odds >= LIKELY else unsure
+
+
+def pays(odds: float, unsure: str = "may or may not pay") -> str:
+    verb = "pays" if odds >= 0.5 else "does not pay"
+    return hedged(max(odds, 1 - odds), verb, f"probably {verb}", unsure)
 
 
 def chance(share: float) -> str:
@@ -37,6 +43,25 @@ def number(value: float) -> str:
 def percent(share: float) -> str:
     """For one that the user chose, so with all its digits: a 99.5% band is no 100% band."""
     return f"{100 * share:g}%"
+
+
+def currency(price: Price) -> str:
+    """The sign that the prices were typed with, or else the dollar's."""
+    return next((sign for sign in "€£" if sign in str(price)), "$")
+
+
+def money(cost: float, price: Price) -> str:
+    digits = f"{cost:,.0f}" if cost >= 100 else f"{cost:.2f}" if cost >= 0.1 else f"{cost:.2g}"
+    return currency(price) + digits.removesuffix(".00")
+
+
+def amount(cost: float, price: Price, unit: str) -> str:
+    """Money, or without prices so many of the `unit`."""
+    return f"{number(cost)} {unit}".rstrip() if price is None else money(cost, price)
+
+
+def token_cost(cost: float, price: Price) -> str:
+    return f"{amount(cost, price, 'GPU-hours')} per million output tokens"
 
 
 def seconds(value: float) -> str:
@@ -77,9 +102,8 @@ def _layout(row: pd.Series, *, short: bool) -> list[str]:
     ranks, whole_experts = row.get("data_parallel", 1), row.get("expert_parallel") == 1
     own = initials(ranks, whole_experts)
     if (pools := pools_of(row)) is None:
-        named = [f"{ranks:g} data-parallel ranks"] * bool(ranks > 1) + ["expert parallelism"] * bool(
-            whole_experts
-        )
+        named = [f"{ranks:g} data-parallel ranks"] if ranks > 1 else []
+        named += ["expert parallelism"] if whole_experts else []
         return own if short else named
     if short:
         return [
@@ -130,10 +154,10 @@ def promise(slos: Sequence[SLO]) -> str:
 
 def load(demand: Demand) -> str:
     low, high, closed, *_ = demand
-    amount = f"{low:g} to {high:g}" if low < high else f"{high:g}"
+    level = f"{low:g} to {high:g}" if low < high else f"{high:g}"
     if demand.profile:
-        return f"the trace's load ({amount} requests/s at its busiest, surges aside)"
-    return f"{amount} in flight" if closed else f"{amount} requests/s"
+        return f"the trace's load ({level} requests/s at its busiest, surges aside)"
+    return f"{level} in flight" if closed else f"{level} requests/s"
 
 
 def nothing_when_idle(nearest: pd.Series, idle: Served, judge: Judge, confidence: float) -> str:

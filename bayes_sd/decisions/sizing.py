@@ -17,7 +17,7 @@ MAX_REPLICAS = 10_000
 _EXACT_SETUPS, _EXACT_PLAIN = 12, 2
 # The same where a trace is replayed, which takes longer; and so many close calls get more draws.
 _REPLAYED_SETUPS, _REPLAYED_PLAIN, _CLOSE_CALLS = 4, 1, 2
-# The benefit of the doubt in the rough pass, whose few draws say little about a far quantile.
+# The rough pass lowers the confidence by this much, since its few draws say little about a far quantile.
 ROUGH_MARGIN = 0.1
 # Of its capacity, at which a server counts as nearly idle.
 _IDLE_SHARE = 0.02

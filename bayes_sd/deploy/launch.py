@@ -99,8 +99,8 @@ def plan_launch(
         server = replace(server, max_num_seqs=max(int(most), 1))
     if server.speculation and server.speculation.drafts_block and version < BLOCKS_UNRESERVED_FROM:
         server = _with_room_for_blocks(server, server.max_num_seqs or defaults.max_num_seqs)
-    room, context = _longest_request(server, cache), server.model_context
-    if context and room < context and not server.max_model_len:
+    held, context = _longest_request(server, cache), server.model_context
+    if context and held < context and not server.max_model_len:
         server = replace(server, max_model_len=min(_round_length(server, cache, longest), context))
 
     own, wanted = server.own_precision, server.precision
@@ -110,7 +110,7 @@ def plan_launch(
     quantises = not matches and format_of(wanted) == "fp8" and bits_of(own) == 16
     if quantises and version < ONLINE_FP8_STREAMS_FROM and server.gpu and not was_served:
         quantises = footprint.weight_bytes(replace(server, precision=own)) < share * server.gpu.usable_bytes
-    fits_length = not context and not server.max_model_len and room < _USUAL_CONTEXT
+    fits_length = not context and not server.max_model_len and held < _USUAL_CONTEXT
     graphs = _wider_graphs(server, version, cache, mean_length)
     return LaunchPlan(server, version, quantises, not matches and not quantises, fits_length, graphs)
 

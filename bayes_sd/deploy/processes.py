@@ -35,14 +35,13 @@ def shell_lines(launch: LaunchPlan, engine: Engine, *, brief: bool = False) -> s
     for pool, workers, worker in launch.pools:
         nodes = worker.server.nodes
         for node in range(1 if brief else nodes):
-            place = [f"{pool} pool, {f'each of {workers} workers' if workers > 1 else 'one worker'}"] * bool(
-                pool
-            )
-            place += [f"node {node + 1} of {nodes}"] * (nodes > 1)
+            whose = f"each of {workers} workers" if workers > 1 else "one worker"
+            place = [f"{pool} pool, {whose}"] if pool else []
+            place += [f"node {node + 1} of {nodes}"] if nodes > 1 else []
             if place:
                 lines.append(f"# {', '.join(place).capitalize()}")
             words, environment = engine(worker, node)
             lines.append(shlex.join([*(f"{name}={value}" for name, value in environment.items()), *words]))
     if brief and any(worker.server.nodes > 1 for _, _, worker in launch.pools):
-        lines.append("# For the other nodes, give --emit vllm")
+        lines.append(f"# For the other nodes, give --emit {words[0]}")
     return "\n".join(lines)

@@ -3,11 +3,10 @@
 import json
 import shlex
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from bayes_sd.deploy.launch import DRAFTER_PLACEHOLDER, LaunchPlan
-from bayes_sd.deploy.processes import FIRST_NODE, THIS_NODE, Process, option_words, shell_lines
+from bayes_sd.deploy.processes import FIRST_NODE, THIS_NODE, Process, option_words
 from bayes_sd.runs.columns import LOOKUP_COLUMNS
 from bayes_sd.servers.spec import ServerSpec, Speculation
 from bayes_sd.servers.versions import AUTO_LENGTH_FROM, ONLINE_FP8_UNTIL
@@ -27,10 +26,6 @@ def process(launch: LaunchPlan, node: int, tiers: Sequence[Tier] = ()) -> Proces
     return Process(
         ["vllm", "serve", launch.model, *_arguments(launch, tiers), *_of_node(server, node)], environment
     )
-
-
-def serve_command(launch: LaunchPlan, tiers: Sequence[Tier] = (), *, brief: bool = False) -> str:
-    return shell_lines(launch, partial(process, tiers=tiers), brief=brief)
 
 
 def _of_node(server: ServerSpec, node: int) -> list[str]:

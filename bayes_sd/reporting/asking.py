@@ -8,12 +8,12 @@ import pandas as pd
 
 from bayes_sd.cases.table import values_of
 from bayes_sd.decisions import sentences
-from bayes_sd.decisions.prices import Price
 from bayes_sd.decisions.question import Question
+from bayes_sd.decisions.sentences import currency, money
 from bayes_sd.decisions.slo import SLO, parse_slos
 from bayes_sd.posterior import Posterior
 from bayes_sd.prediction.bands import TOKEN_COST
-from bayes_sd.reporting.wording import describe, metric_name, short_name
+from bayes_sd.reporting.wording import as_option, describe, metric_name, short_name
 
 _RANGES = ("rps", "concurrency", "alpha")
 _FLAGS = ("schedule", "disaggregate")
@@ -22,11 +22,13 @@ _REQUESTS = ("workload", "input_tokens", "output_tokens", "arrivals")
 
 def in_words(question: Question, top: pd.Series) -> str:
     least = "most cheaply" if question.price is not None else "on the fewest GPUs"
-    least = "with the cheapest tokens" if top.ranked_by == TOKEN_COST else least
+    if top.ranked_by == TOKEN_COST or not question.has_load:
+        least = "with the cheapest tokens"
+    load = f" at {sentences.load(question.judge.demand)}" if question.has_load else ""
     promise = f"with {' and '.join(map(limit, question.slos))}" if question.slos else "and keeps up"
     return (
-        f"Which setup serves {short_name(top.model)} {least} at {sentences.load(question.judge.demand)} "
-        f"({describe(top, _REQUESTS)}), {promise}, at {sentences.percent(question.confidence)} confidence?"
+        f"Which setup serves {short_name(top.model)} {least}{load} ({describe(top, _REQUESTS)}), {promise}, "
+        f"at {sentences.percent(question.confidence)} confidence?"
     )
 
 
@@ -41,11 +43,7 @@ def command(posterior: Posterior, options: Mapping[str, Any], *, has_trace: bool
         if name in _FLAGS:
             words += [f"--{name}"] * bool(value)
         for text in _typed(name, value):
-            words += (
-                ["--where", f"{name}={text}"]
-                if name in posterior.by
-                else [f"--{name.replace('_', '-')}", text]
-            )
+            words += as_option(name, text, posterior.by)
     return shlex.join(words + ["--trace", "TRACE"] * has_trace)
 
 
@@ -58,16 +56,6 @@ def _typed(name: str, value: Any) -> Iterator[str]:
         yield ",".join(f"{key}={each}" for key, each in value.items())
     elif name not in _FLAGS:
         yield (".." if name in _RANGES else " " if name == "acceptance_by_position" else ",").join(texts)
-
-
-def currency(price: Price) -> str:
-    """The sign that the prices were typed with, or else the dollar's."""
-    return next((sign for sign in "€£" if sign in str(price)), "$")
-
-
-def money(amount: float, price: Price) -> str:
-    digits = f"{amount:,.0f}" if amount >= 100 else f"{amount:.2f}" if amount >= 0.1 else f"{amount:.2g}"
-    return currency(price) + digits.removesuffix(".00")
 
 
 def prices(question: Question) -> str:

@@ -11,7 +11,6 @@ from bayes_sd.decisions.recommend.recommendation import Grounds, Recommendation
 from bayes_sd.decisions.recommend.what_if import what_if
 from bayes_sd.decisions.slo import parse_slos
 from bayes_sd.reporting import plotly_charts
-from bayes_sd.reporting.asking import currency
 from bayes_sd.reporting.wording import load_label, name_and_unit
 
 _TEXTS = ("setup", "command", "notes")
@@ -29,6 +28,7 @@ class Controls:
     sliders: list[Slider]  # the load's first
     data: dict[str, Any]  # for report.js
     table: pd.DataFrame
+    has_load: bool  # whether the question had one
     starts_elsewhere: bool  # since nothing meets the question, on any number of replicas
     remedy: pd.Series | None  # the choice that meets it on more replicas than it allowed
 
@@ -64,7 +64,8 @@ def controls_for(answer: Recommendation, grounds: Grounds) -> Controls:
             cell |= {"replicas": int(row["replicas"]), "cost": row["cost"], "counts": row["counts"]}
             cell["chances"] = [round(100 * chance, 2) for chance in row["chances"]]
         cells.append(cell)
-    if (best := answer.best) is not None:  # A close call got more draws, and the page has but one answer.
+    # A close call got more draws, and the page has but one answer.
+    if question.has_load and (best := answer.best) is not None:
         cells[asked]["decision"] = answer.decision
         cells[asked]["chances"][own.counts.index(best.replicas)] = round(100 * best.p_slo, 2)
     data = {
@@ -74,9 +75,11 @@ def controls_for(answer: Recommendation, grounds: Grounds) -> Controls:
         "confidence": 100 * question.confidence,
         "layout": plotly_charts.shared_layout(),
         "loadLabel": load_label(column, "all replicas"),
-        "costLabel": "GPUs" if question.price is None else f"Cost an hour ({currency(question.price)})",
+        "costLabel": "GPUs"
+        if question.price is None
+        else f"Cost an hour ({sentences.currency(question.price)})",
         "chanceLabel": "Meets the SLOs (%)" if question.slos else "Keeps up (%)",
     }
     table = found.table.drop(columns=["counts", "chances", "notes"], errors="ignore")
     remedy = own if start == found.asked and has_choice.any() and not own.meets_slo else None
-    return Controls(sliders, data, table, start != found.asked, remedy)
+    return Controls(sliders, data, table, question.has_load, start != found.asked, remedy)

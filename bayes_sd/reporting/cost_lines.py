@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bayes_sd.cases.filling import Case
 from bayes_sd.cases.similar_runs import spelling
 from bayes_sd.cases.table import complete_cases, listed, stated
 from bayes_sd.errors import InputError, warn
@@ -18,7 +19,7 @@ from bayes_sd.prediction.bands import band
 from bayes_sd.prediction.caveats import caveats
 from bayes_sd.prediction.costs import quoted_costs
 from bayes_sd.prediction.curves import Curves
-from bayes_sd.reporting.plotted import Case
+from bayes_sd.reporting.plotted import MOST_LINES
 from bayes_sd.reporting.wording import describe, with_variants
 
 COSTS = tuple(f"{order}_{phase}" for order in ("c1", "c2") for phase in ("prefill", "verify", "draft"))
@@ -29,8 +30,6 @@ _LENGTHS, _SIZES = ("input_tokens", "output_tokens"), ("params_b", "drafter_para
 _STACK = ["hardware", "gpus", "precision", "engine", "variant"]
 _SETTINGS = ("kv_cache_dtype", "eager", "max_num_batched_tokens")
 _NAMED = ("model", "precision", "hardware", "gpus", "engine", "variant", "params_b")
-# More bands than this hide each other.
-_MOST_LINES = 5
 # A line has so many sizes, and goes this factor past the outermost points.
 _STEPS, _BEYOND = 12, 1.6
 _NEW = "unmeasured"
@@ -120,7 +119,7 @@ def _narrowed(posterior: Posterior, runs: pd.DataFrame, given: Mapping[str, Sequ
 
 def _line_names(runs: pd.DataFrame) -> pd.Series:
     """Blank where there are too many: each GPU's line with the most sizes comes before any GPU's second."""
-    stack = _STACK if len(runs.drop_duplicates(_STACK)) <= _MOST_LINES else _STACK[:3]
+    stack = _STACK if len(runs.drop_duplicates(_STACK)) <= MOST_LINES else _STACK[:3]
     named = ["hardware", *(name for name in stack if runs[name].nunique() > 1)]
     names = pd.Series([describe(row, named) for row in runs[stack].to_dict("records")], runs.index)
     targets = runs[runs.method == ""]
@@ -129,7 +128,7 @@ def _line_names(runs: pd.DataFrame) -> pd.Series:
     )
     lines = lines.agg({"hardware": "first", "dense": "nunique", "size_b": "nunique"})
     lines = lines.sort_values(["dense", "size_b"], ascending=False)
-    kept = lines.groupby("hardware").cumcount().sort_values(kind="stable").index[:_MOST_LINES]
+    kept = lines.groupby("hardware").cumcount().sort_values(kind="stable").index[:MOST_LINES]
     if len(kept) < len(lines):
         warn(
             f"The plot has room for {len(kept)} of {len(lines)} combinations of GPU and precision, so it "

@@ -66,7 +66,7 @@ class Evidence:
     def summary(self) -> str:
         counts = pd.Series(self.fates).value_counts()
         if list(counts.index) == [USED]:
-            return f"All {len(self.fates):,} runs were used, and none raised a doubt."
+            return f"All {len(self.fates):,} runs were used, and none was flagged."
         parts = [
             f"{count:,} {'was' if count == 1 else 'were'} {_FATES.get(fate, fate)}"
             for fate, count in counts.items()

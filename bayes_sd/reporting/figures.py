@@ -23,12 +23,10 @@ from bayes_sd.reporting import charts, tables
 from bayes_sd.reporting.axes import log_axis
 from bayes_sd.reporting.chart import Cells, Chart, Lines
 from bayes_sd.reporting.frontier import frontier_table
-from bayes_sd.reporting.plotted import LOADS, PlottedServer, amount_column, servers_of
+from bayes_sd.reporting.plotted import LOADS, MOST_LINES, PlottedServer, amount_column, servers_of
 from bayes_sd.reporting.wording import load_label
 from bayes_sd.runs.columns import ACCEPTANCE_COLUMNS
 
-# More bands than this hide each other.
-_MOST_GPU_TYPES = 5
 # The map and the frontier have the most cases by far, and no figure of the answer is read from them.
 _FEW_DRAWS = 500
 _COUNTED = re.compile(r"(?<=^Extrapolating) for ([\d,]+) of ([\d,]+) \w+")
@@ -74,6 +72,7 @@ class Figures:
         self.column, self.load = amount_column(top), {name: top[name] for name in LOAD_COLUMNS if name in top}
         self.server = self._server(candidates.index[0])
         self.limits = {slo.metric: slo.seconds for slo in grounds.question.slos}
+        self.load_name = "your load" if grounds.question.has_load else "the highest safe rate"
         self.is_idle = grounds.shows_idle_servers
         self.replicas = 1 if self.is_idle else int(candidates.replicas.iloc[0])
         self.amount = float(self.load[self.column])
@@ -161,7 +160,7 @@ class Figures:
             caption += " The dashed line is the SLO."
         if not self.is_idle and panel.x.low <= (amount := self.amount * self.replicas) < panel.x.high:
             panel = replace(panel, marked_x=amount)
-            caption += " The dotted line is your load."
+            caption += f" The dotted line is {self.load_name}."
         return figure._replace(chart=replace(figure.chart, panels=[panel], caption=caption))
 
     def against_load(self, metric: str) -> Figure:
@@ -199,13 +198,11 @@ class Figures:
         assert isinstance(panel, Cells)
         panel, caption = replace(panel, x_label=self._load_label), figure.chart.caption
         if not self.is_idle:
-            row, column = (
-                (np.unique(figure.table.alpha) < alpha).sum(),
-                (np.unique(loads) < self.amount).sum(),
-            )
+            row = (np.unique(figure.table.alpha) < alpha).sum()
+            column = (np.unique(loads) < self.amount).sum()
             panel = replace(panel, marked=[(int(row), int(column))])
             whose = "your" if "alpha" in server.case else "about the answer's"
-            caption += f" The outline is your load and {whose} acceptance, {alpha:g}."
+            caption += f" The outline is {self.load_name} and {whose} acceptance, {alpha:g}."
         caption += " The map leaves the SLOs aside, so its k may not be the chosen one."
         return figure._replace(chart=replace(figure.chart, panels=[panel], caption=caption))
 
@@ -218,7 +215,7 @@ class Figures:
 
     def frontier(self) -> Figure:
         """Of one replica of each GPU's best fleet."""
-        rows = self.candidates.drop_duplicates("hardware").index[:_MOST_GPU_TYPES]
+        rows = self.candidates.drop_duplicates("hardware").index[:MOST_LINES]
         servers = [replace(self._server(row), predictor=self._quick) for row in rows]
         return self._figure(
             lambda: frontier_table(servers, self.prob),

@@ -10,17 +10,14 @@ import pandas as pd
 from bayes_sd.cases.filling import LOAD_COLUMNS, Filler
 from bayes_sd.cases.table import listed
 from bayes_sd.errors import InputError, warn
-from bayes_sd.model.measured_range import bounds_of
 from bayes_sd.posterior import Posterior
 from bayes_sd.prediction import bands
 from bayes_sd.prediction.caveats import caveats, start_warnings
-from bayes_sd.reporting.plotted import PlottedServer, servers_of
+from bayes_sd.reporting.plotted import MOST_LINES, PlottedServer, servers_of
 from bayes_sd.reporting.tables import measured_values
 from bayes_sd.reporting.wording import with_variants
 
-_LOADS, _SPEEDS, _MOST_GPU_TYPES = 16, 24, 5
-# The batch goes up to the server's cap, but no further than this multiple of the largest that was measured.
-_PAST_MEASURED, _LEAST_BATCH, _MOST_BATCH = 2, 16, 4096
+_LOADS, _SPEEDS, _MOST_BATCH = 16, 24, 4096
 
 
 def frontier_servers(posterior: Posterior, columns: Mapping[str, Any]) -> list[PlottedServer]:
@@ -30,9 +27,9 @@ def frontier_servers(posterior: Posterior, columns: Mapping[str, Any]) -> list[P
         raise InputError(f"the frontier runs from one request to a full batch, so it takes no {loads[0]}")
     first = {name: values[0] for name, values in given.items() if name == "model" and values}
     if "hardware" not in given and (measured := Filler(posterior).measured_choices(first, "hardware")):
-        given["hardware"] = measured[:_MOST_GPU_TYPES]
-        if len(measured) > _MOST_GPU_TYPES:
-            warn(f"The plot shows {_MOST_GPU_TYPES} of {len(measured)} GPU types. Choose with --hardware.")
+        given["hardware"] = measured[:MOST_LINES]
+        if len(measured) > MOST_LINES:
+            warn(f"The plot shows {MOST_LINES} of {len(measured)} GPU types. Choose with --hardware.")
     return servers_of(posterior, given)
 
 
@@ -49,10 +46,8 @@ def frontier_table(servers: Sequence[PlottedServer], prob: float) -> pd.DataFram
         raise InputError(" ".join(start_warnings(servers[0].predictor.feasibility, servers[0].setups[0])))
     warn(*caveats(servers[0].posterior, extrapolated))
     table = pd.concat(parts, ignore_index=True).drop_duplicates(ignore_index=True)
-    described = [
-        name for name in table if name not in ("tokens_per_user", "median", "lower", "upper", "measured")
-    ]
-    table = table[[*described, "tokens_per_user", "median", "lower", "upper", "measured"]]
+    figures = ["tokens_per_user", "median", "lower", "upper", "measured"]
+    table = table[[*table.columns.drop(figures), *figures]]
     texts = table.select_dtypes(exclude="number").fillna("")
     return with_variants(table.assign(**texts), servers[0].posterior.by)
 
@@ -63,10 +58,8 @@ def _frontier(
     """The band and the runs, or nothing if the server does not start; and where its loads extrapolate."""
     ks = server.ks[1:] if drafts else [0]
     predictor, setup = server.predictor, server.setups[1 if drafts else 0]
-    measured = max(
-        _PAST_MEASURED * bounds_of(server.posterior.measured_range, setup, "batch")[1], _LEAST_BATCH
-    )
-    top = np.clip(np.median(predictor.curve(setup, new_run=False).cap), 2, min(measured, _MOST_BATCH))
+    cap = np.median(predictor.curve(setup, new_run=False).cap)
+    top = np.clip(cap, 2, min(server.largest_batch(setup), _MOST_BATCH))
     loads = np.unique(np.geomspace(1, top, _LOADS).round())
     cases = server.cases(ks, arrivals="closed", concurrency=loads.tolist())
     draws, extrapolated = np.empty((2, len(cases), predictor.draws.count)), []

@@ -10,9 +10,10 @@ from bayes_sd.decisions.question import Question
 from bayes_sd.decisions.recommend import explanation
 from bayes_sd.decisions.recommend.recommendation import Grounds, Recommendation
 from bayes_sd.decisions.recommend.shortlist import closest
+from bayes_sd.decisions.sentences import money
 from bayes_sd.decisions.slo import parse_slos
 from bayes_sd.prediction.bands import TOKEN_COST
-from bayes_sd.reporting.asking import limit, money
+from bayes_sd.reporting.asking import limit
 from bayes_sd.reporting.wording import describe, metric_name, name_and_unit
 
 
@@ -55,7 +56,11 @@ def tiles(answer: Recommendation, grounds: Grounds, remedy: pd.Series | None) ->
                 describe(top, ["method", "drafter"]) if top.k else "",
             ),
         ]
-        if question.price is not None:
+        if top.ranked_by == TOKEN_COST:
+            amount = sentences.amount(top[TOKEN_COST], question.price, "GPU-hours")
+            rate = "" if question.has_load else f", at up to {sentences.rate_at_most(top.rps)} requests/s"
+            found.append(Tile("Cost", amount, f"per million output tokens{rate}"))
+        elif question.price is not None:
             found.append(Tile("Cost an hour", money(top.cost, question.price), _token_cost(top, question)))
         return [*found, odds, time]
     if remedy is not None:
@@ -86,9 +91,6 @@ def alternatives(answer: Recommendation, grounds: Grounds) -> pd.DataFrame:
     table, question = answer.candidates, grounds.question
     rows = closest(table, question.confidence)
     words = explanation.in_words(rows, table, question, idle=grounds.shows_idle_servers)
-    for heading, column in (("per hour", "cost"), ("cost/M tokens", TOKEN_COST)):
-        if heading in words:
-            words[heading] = [money(cost, question.price) for cost in rows[column]]
     words.columns = [name[0].upper() + name[1:] for name in words]
     return _with_times(words, rows, ["latency", *(slo.metric for slo in question.slos)])
 
@@ -154,8 +156,7 @@ def fleets(answer: Recommendation, grounds: Grounds) -> tuple[str, pd.DataFrame]
 def _token_cost(row: pd.Series, question: Question) -> str:
     if not row.meets_slo or not 0 < (cost := row[TOKEN_COST]) < math.inf:
         return ""
-    amount = f"{sentences.number(cost)} GPU-hours" if question.price is None else money(cost, question.price)
-    return f"{amount} for a million output tokens"
+    return sentences.token_cost(cost, question.price)
 
 
 def _time(row: pd.Series, metric: str) -> tuple[str, str]:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import numpy as np
 import pandas as pd
 from plotly.offline import get_plotlyjs
 
@@ -23,9 +22,7 @@ from bayes_sd.decisions.recommend import explanation
 from bayes_sd.decisions.recommend.recommendation import Recommendation
 from bayes_sd.errors import Assumption, Detail
 from bayes_sd.files import check_writable, replacing
-from bayes_sd.model.measured_range import bounds_of
 from bayes_sd.posterior import LEAST_BFMI, LEAST_ESS, MOST_RHAT, Posterior
-from bayes_sd.prediction.outcome import Predictor, capacity
 from bayes_sd.prediction.traced import Traced
 from bayes_sd.reporting import asking, headline, plotly_charts
 from bayes_sd.reporting.controls import controls_for
@@ -39,8 +36,6 @@ from bayes_sd.runs import to_csv_text
 _UNSEARCHED = ("model", "precision", "workload", "input_tokens", "output_tokens", "alpha")
 # Of the runs set aside, and of the candidates in the download, so that the file stays small.
 _ROWS_SHOWN, _ROWS_SAVED = 200, 2_000
-# Multiples of a case's GPUs, among which some should hold the model.
-_MORE_GPUS = np.array([1, 2, 4, 8])
 
 
 def write_report(
@@ -61,10 +56,10 @@ def write_report(
     evidence = Evidence(posterior)
     warnings = evidence.retold(message for message in messages if message != str(posterior.verdict))
     typed = {**(asked.given if asked.trace else given), **defaults}
+    subject = short_name(answer.candidates.model[0]) if answer._grounds else "plan"
     page = _template().render(
         _about_the_choice(answer, evidence, messages),
-        title=title
-        or (f"Serving {short_name(answer.candidates.model[0])}" if answer._grounds else "Serving plan"),
+        title=title or f"Serving {subject}",
         answer=answer,
         asking=asking.command(posterior, typed, has_trace=asked.trace is not None),
         warnings=[each for each in warnings if not isinstance(each, Assumption | Detail)],
@@ -85,7 +80,7 @@ def write_report(
 
 
 def _defaults(posterior: Posterior, columns: Mapping[str, Any], messages: list[str]) -> dict[str, Any]:
-    """What `recommend` would ask for: the most measured of each open choice, and a moderate load."""
+    """What `recommend` would ask for: the most measured value of each open choice."""
     first = {
         name: value if name == "acceptance_by_position" else values_of(value)[:1]
         for name, value in columns.items()
@@ -100,31 +95,11 @@ def _defaults(posterior: Posterior, columns: Mapping[str, Any], messages: list[s
     if posterior.runs.empty or not posterior.runs.k.any():
         first["k"] = 0
     guessed: dict[str, Any] = {}
-    probe = complete_cases(posterior, None, first, guessed=guessed).iloc[0]
+    complete_cases(posterior, None, first, guessed=guessed)
     defaults = {name: value for name, value in guessed.items() if name in _UNSEARCHED}
     if defaults:
         messages.append(guess_notice(posterior, defaults))
-    if not columns.keys() & {"rps", "concurrency"}:
-        defaults["rps"] = _moderate_rate(posterior, probe)
-        messages.append(
-            f"No load was given, so this is for a moderate {defaults['rps']:g} requests/s. Give --rps."
-        )
     return defaults
-
-
-def _moderate_rate(posterior: Posterior, case: pd.Series) -> float:
-    """Half of what the server gets through without speculation, at the largest measured batch."""
-    predictor = Predictor(posterior)
-    stated = {name: case[name] for name in case_columns(posterior) if name not in LOAD_COLUMNS}
-    # The fewest GPUs that hold the model.
-    cases = complete_cases(
-        posterior, pd.DataFrame([stated]), {"k": 0, "gpus": case.gpus * _MORE_GPUS}, guessed={}
-    )
-    for setup in posterior.setups(cases):
-        batch = max(bounds_of(posterior.measured_range, setup, "batch")[1], 2)
-        if (most := np.median(capacity(predictor.curve(setup, new_run=False), batch))) > 0:
-            return float(f"{most / 2:.2g}")
-    return 1.0
 
 
 def _about_the_choice(answer: Recommendation, evidence: Evidence, messages: list[str]) -> dict[str, Any]:
@@ -140,10 +115,8 @@ def _about_the_choice(answer: Recommendation, evidence: Evidence, messages: list
         points.append(answer.doubt["text"])
     tightest = headline.tightest(top, question)
     with recorded():  # What these warn of is said already, or is about no part of the answer.
-        figures, controls = (
-            Figures(answer, grounds, [*messages, *answer.details]),
-            controls_for(answer, grounds),
-        )
+        figures = Figures(answer, grounds, [*messages, *answer.details])
+        controls = controls_for(answer, grounds)
         others = [metric for metric in dict.fromkeys([*figures.limits, "latency"]) if metric != tightest]
         drawn = {
             "decision": [figures.against_load(tightest)],

@@ -63,7 +63,7 @@ def _intervals(median: np.ndarray, lower: np.ndarray | None, upper: np.ndarray |
 def _axis(axis: Axis) -> Json:
     limits = [axis.low, axis.high]
     return {
-        "title": {"text": _plain_title(axis.label), "standoff": 8},
+        "title": {"text": html.escape(axis.label, quote=False), "standoff": 8},
         "type": "log" if axis.log else "linear",
         "range": np.log10(limits).tolist() if axis.log else limits,
         "automargin": True,
@@ -72,14 +72,10 @@ def _axis(axis: Axis) -> Json:
     } | ({"tickvals": list(axis.ticks), "ticktext": list(map(_said, axis.ticks))} if axis.ticks else {})
 
 
-def _plain_title(text: str) -> str:
-    return html.escape(text, quote=False)
-
-
 def _categories(names: list[str], title: str = "") -> Json:
     """By position, since two names may be the same once shortened."""
     return {
-        "title": {"text": _plain_title(title), "standoff": 8},
+        "title": {"text": html.escape(title, quote=False), "standoff": 8},
         "tickvals": list(range(len(names))),
         "ticktext": [_plain(name) for name in names],
         "automargin": True,

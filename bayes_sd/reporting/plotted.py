@@ -1,5 +1,6 @@
 """What a plot is about: the servers, draft lengths and loads, with defaults for all that is left out."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayes_sd.cases.filling import LOAD_COLUMNS
+from bayes_sd.cases.filling import LOAD_COLUMNS, Case
 from bayes_sd.cases.similar_runs import SAME_LENGTH
 from bayes_sd.cases.table import complete_cases, listed, stated
 from bayes_sd.errors import InputError, warn
@@ -18,10 +19,11 @@ from bayes_sd.model.setups import Setup
 from bayes_sd.posterior import Posterior
 from bayes_sd.prediction.caveats import start_warnings
 from bayes_sd.prediction.outcome import Predictor, capacity
-
-Case = dict[str, Any]
+from bayes_sd.reporting.wording import as_option
 
 MOST_PANELS = 12
+# More bands than this hide each other.
+MOST_LINES = 5
 _MOST_KS = 5
 _USUAL_KS = (1, 2, 4, 6)
 LOADS = 32
@@ -62,6 +64,10 @@ class PlottedServer:
         rows = sorted({row for rows in runs_like(self.posterior, self.setups) for row in rows})
         return runs.iloc[rows][self.posterior.screened.status.to_numpy()[rows] == USED]
 
+    def largest_batch(self, setup: Setup) -> float:
+        """That a plot goes up to, if the server's cap allows."""
+        return max(_PAST_MEASURED * bounds_of(self.posterior.measured_range, setup, "batch")[1], _LEAST_BATCH)
+
     def kind_of_load(self) -> Case:
         """The load columns but for the amount: as given, else as most runs were measured, else Poisson."""
         given = {name: values[0] for name, values in self.load.items()}
@@ -88,10 +94,7 @@ class PlottedServer:
             top = max(measured, default=0)
             top = top if top >= _LEAST_TOP else np.clip(np.median(curves[0].cap), _LEAST_TOP, _MOST_TOP)
             return kind | {column: np.unique(np.geomspace(1, top, count).round()).tolist()}
-        largest = max(
-            _PAST_MEASURED * bounds_of(self.posterior.measured_range, self.setups[0], "batch")[1],
-            _LEAST_BATCH,
-        )
+        largest = self.largest_batch(self.setups[0])
         most = [
             np.median(capacity(curve, min(kind.get("concurrency", largest), largest))) for curve in curves
         ]
@@ -142,13 +145,9 @@ def servers_of(posterior: Posterior, columns: Mapping[str, Any]) -> list[Plotted
 
 
 def guess_notice(posterior: Posterior, guessed: Case) -> str:
-    chosen = " ".join(_as_option(posterior, name, value) for name, value in guessed.items())
-    return f"The fit has several choices, so this shows the most measured: {chosen}"
-
-
-def _as_option(posterior: Posterior, name: str, value: Any) -> str:
-    text = f"{value:g}" if isinstance(value, float) else repr(value) if " " in value or not value else value
-    return f"--where {name}={text}" if name in posterior.by else f"--{name.replace('_', '-')} {text}"
+    texts = {name: f"{value:g}" if isinstance(value, float) else value for name, value in guessed.items()}
+    words = [word for name, text in texts.items() for word in as_option(name, text, posterior.by)]
+    return f"The fit has several choices, so this shows the most measured: {shlex.join(words)}"
 
 
 def _ks(posterior: Posterior, case: Case, given: list[Any] | None) -> list[int]:

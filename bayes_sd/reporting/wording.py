@@ -75,6 +75,11 @@ def with_variants(table: pd.DataFrame, by: tuple[str, ...]) -> pd.DataFrame:
     return table.assign(variant=[each or "default settings" for each in words]) if any(words) else table
 
 
+def as_option(column: str, value: str, by: tuple[str, ...]) -> list[str]:
+    """The words that give a value on the command line."""
+    return ["--where", f"{column}={value}"] if column in by else [f"--{column.replace('_', '-')}", value]
+
+
 def short_name(model: str) -> str:
     """Without the organisation, if it is a plain Hugging Face name."""
     organisation, _, name = model.partition("/")

@@ -59,7 +59,7 @@ def _change(row: pd.Series) -> str:
 
 
 def check_drift(posterior: Posterior, runs: pd.DataFrame, metric: str) -> Drift:
-    """Ranks the new runs' mean miss, and their mean squared miss, among those of the fit's own draws."""
+    """Ranks the new runs' mean residual, and their mean square, among those of an unchanged server."""
     setups = posterior.setups(runs)
     screened = screen(runs, setups)
     faults = on_one_screen(fault_findings(runs, setups, screened), runs.source.tolist())
@@ -79,27 +79,22 @@ def check_drift(posterior: Posterior, runs: pd.DataFrame, metric: str) -> Drift:
             f"they are not steady, or give no {metric}."
         )
     # The draws of one setup share their run noise, which only makes the alarm more cautious.
-    draws, observed = (
-        predictive_draws(posterior, runs.iloc[kept], metric),
-        np.where(overloaded, np.inf, observed)[kept],
-    )
+    draws = predictive_draws(posterior, runs.iloc[kept], metric)
+    observed = np.where(overloaded, np.inf, observed)[kept]
     values = np.column_stack([draws, observed])
     middle = np.minimum(np.median(draws, axis=1), 1e9)[:, None]
-    misses = np.log(np.clip(values / middle, 0.1, 10))
-    misses -= np.median(misses[:, :-1], axis=1, keepdims=True)
-    standard = misses / np.maximum(misses[:, :-1].std(axis=1, keepdims=True), 0.01)
+    residuals = np.log(np.clip(values / middle, 0.1, 10))
+    residuals -= np.median(residuals[:, :-1], axis=1, keepdims=True)
+    standard = residuals / np.maximum(residuals[:, :-1].std(axis=1, keepdims=True), 0.01)
 
     labels = pd.Series([setups[row].deployment.label for row in kept])
     rows = []
     for label, some in labels.groupby(labels).indices.items():
-        level, scatter = (
-            standard[some].mean(axis=0),
-            standard[some].var(axis=0) + standard[some].mean(axis=0) ** 2,
-        )
+        level, scatter = standard[some].mean(axis=0), (standard[some] ** 2).mean(axis=0)
         p_level, p_scatter = (
             np.mean(np.abs(statistic) >= abs(statistic[-1])) for statistic in (level, scatter)
         )
-        ratio = np.exp(np.median(misses[some, -1]))
+        ratio = np.exp(np.median(residuals[some, -1]))
         known = earlier[kept[some[0]]].deployment.label
         known = known if known in posterior.measured_range["deployments"] else ""
         rows.append(

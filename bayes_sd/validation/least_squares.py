@@ -92,11 +92,11 @@ def _fit(features: np.ndarray, runs: pd.DataFrame, screened: pd.DataFrame) -> np
         np.vstack([linear.T / scale, ridge]), np.concatenate([np.ones(len(latency)), np.zeros(len(scale))])
     )[0]
 
-    def misses(scaled: np.ndarray) -> np.ndarray:
+    def residuals(scaled: np.ndarray) -> np.ndarray:
         c1, c2 = (scaled / scale) @ features
         return np.concatenate([np.minimum(_latency(c1, c2, runs) / latency, 100) - 1, ridge @ scaled])
 
-    return np.where(scale > 1e-12, least_squares(misses, start + 1e-9, bounds=(0, np.inf)).x / scale, 0.0)
+    return np.where(scale > 1e-12, least_squares(residuals, start + 1e-9, bounds=(0, np.inf)).x / scale, 0.0)
 
 
 def _latency(c1: np.ndarray, c2: np.ndarray, rows: pd.DataFrame) -> np.ndarray:

@@ -52,11 +52,11 @@ def compared(draws: np.ndarray, observed: np.ndarray) -> pd.DataFrame:
     median, lower, upper = quantiles(draws, [0.5, 0.05, 0.95])
     with np.errstate(divide="ignore"):
         ceiling = _OVERLOAD * np.where(np.isfinite(median), median, observed)
-        misses = np.log(observed) - np.log(
+        residuals = np.log(observed) - np.log(
             np.clip(quantiles(draws, _SCORED_LEVELS), ceiling / _OVERLOAD**2, ceiling)
         )
     # Twice the mean pinball loss over all levels is the continuous ranked probability score.
-    score = 2 * ((_SCORED_LEVELS[:, None] - (misses < 0)) * misses).mean(axis=0)
+    score = 2 * ((_SCORED_LEVELS[:, None] - (residuals < 0)) * residuals).mean(axis=0)
     below = (draws < observed[:, None]).mean(axis=1)
     return pd.DataFrame(
         {

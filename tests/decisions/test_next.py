@@ -27,7 +27,8 @@ def normal(seed, sd=1.0, draws=DRAWS):
 
 def race(*log_times):
     times = np.exp(log_times)
-    return Stakes(np.ones(len(times)), times, 0 * times, times > 0, 0.95, risk_measure("mean"))
+    ones = np.ones(len(times))
+    return Stakes(ones, times, 0 * times, ones, times > 0, 0.95, risk_measure("mean"))
 
 
 def benchmark(signal, sd, seed, server=0, start_cost=0.0, run_cost=1.0):
@@ -59,9 +60,8 @@ def test_a_cheaper_option_is_taken_only_once_it_is_safe_at_the_confidence():
     # Half the cost, and it meets the SLO where z < 0. With y = z + noise it is 95% safe if y < -1.645·√2.
     z = normal(0)
     pressure = np.array([np.zeros(DRAWS), np.exp(z)])
-    stakes = Stakes(
-        np.array([2.0, 1.0]), np.ones((2, DRAWS)), pressure, pressure <= 1, 0.95, risk_measure("mean")
-    )
+    costs, met = np.array([2.0, 1.0]), pressure <= 1
+    stakes = Stakes(costs, np.ones((2, DRAWS)), pressure, met.mean(axis=1), met, 0.95, risk_measure("mean"))
     now = Outlook.now(stakes)
     assert (now.choices == 0).all()
     assert now.regret == pytest.approx(0.25, abs=0.01)
@@ -126,6 +126,14 @@ def test_it_goes_on_when_the_only_candidate_is_not_yet_known_to_be_safe():
     answer = fit.next(rps=2, k=0, slo={"latency": 1.1 * median}, **QUICK)
     assert not answer.stop
     assert "Today no candidate can be promised" in answer.decision
+
+
+def test_it_goes_on_while_a_run_would_save_replicas():
+    # Bad results call for a few more replicas. Charged for twice as many, every run would look a loss.
+    fit = known_fit(Server(speculators=()), doubt=0.05, noise=0.03)
+    slo = {"latency": 1.6 * fit.predict(rps=2)["median"].item()}
+    answer = fit.next(rps=200, k=0, slo=slo, replicas="auto", draws=1000)
+    assert not answer.stop and answer.expected_regret_after < answer.expected_regret
 
 
 def test_it_measures_the_gpu_that_is_in_doubt():

@@ -5,6 +5,7 @@ import shlex
 import subprocess
 from dataclasses import replace
 
+import pandas as pd
 import pytest
 from click.testing import CliRunner
 
@@ -106,6 +107,19 @@ def test_sglangs_flags_read_back_as_the_setup(method):
         assert container["command"] == ["sglang", "serve"] and "--enable-metrics" in container["args"]
         assert {"name": "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN", "value": "1"} in container["env"]
         assert "sglang:num_requests_total" in scaler["triggers"][0]["metadata"]["query"]
+
+
+def test_a_fit_of_sglang_runs_gets_sglangs_command_in_every_answer():
+    fit = known_fit(Server(columns={"engine": "sglang 1.0.1"}), doubt=0.3)
+    answer = fit.recommend(rps=10, schedule=True, draws=100)
+    assert answer.command == answer.emit("sglang") and answer.schedule is None
+    with pytest.warns(BayesSDWarning, match="for sglang 1.0.1, not vLLM"):
+        assert answer.emit("vllm").startswith("vllm serve")
+    assert "sglang serve" in fit.plan(pd.DataFrame({"hour": [0, 1], "rps": 3}), draws=100).command
+    # `measure` would take only a vLLM server, and label its times as SGLang's.
+    servers = fit.next(rps=10, draws=500).servers
+    assert len(servers) and servers.serve_command.str.contains("sglang serve").all()
+    assert set(servers.measure_command) == {""}
 
 
 def test_another_engines_figures_are_flagged_and_what_cannot_be_written_is_refused(fit):

@@ -56,6 +56,14 @@ def test_the_search_finds_what_trying_every_layout_does(reference):
     assert "Data parallelism saves" in repr(searched) and "Data parallelism" not in repr(plain)
 
 
+def test_gpu_types_that_were_not_named_are_searched_less_for_the_same_answer(reference):
+    question = {"model": "gpt-oss-120b", "gpus": 2, "k": 0, "rps": 30, "slo": "tpot<20ms", "replicas": "auto"}
+    question |= {"disaggregate": True, "draws": 200}
+    left_open = reference.recommend(**question)
+    named = reference.recommend(**question, hardware=list(left_open.candidates.hardware.unique()))
+    assert left_open.decision == named.decision and len(left_open.candidates) < len(named.candidates)
+
+
 def test_a_measured_mixture_gets_other_layouts_only_where_they_could_save():
     fit = known_fit(Server("Qwen/Qwen3-30B-A3B", "H200", gpus=4, speculators=()))
     light, heavy = (fit.recommend(rps=rps, k=0, replicas="auto", draws=100).candidates for rps in (1, 1000))

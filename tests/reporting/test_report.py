@@ -83,6 +83,15 @@ def test_a_batch_job_is_told_by_the_cost_of_its_tokens(two_gpus, tmp_path):
     )
 
 
+def test_with_no_load_it_answers_what_recommend_does(two_gpus, tmp_path):
+    question = {"slo": "tpot<20ms", "k": 2, "price": "H100=£2,H200=£2.1", "draws": 200}
+    answer, page = written(two_gpus, tmp_path, **question)
+    assert answer.decision == two_gpus.recommend(**question).decision
+    assert "cheapest tokens" in page.p.text and "requests/s" not in page.p.text
+    assert f"for {tiles(page)['Cost']} per million" in answer.decision and "£" in tiles(page)["Cost"]
+    assert "your load" not in page.text and "--rps" not in page.select_one("#question code").text
+
+
 def test_the_pages_command_asks_the_same_question(two_gpus, tmp_path, monkeypatch):
     question = {"rps": (30, 40), "slo": {"tpot": 0.009, "ttft_p95": 1}, "price": {"H100": 2, "H200": 3}}
     question |= {
@@ -123,7 +132,6 @@ def test_the_runs_have_one_story_and_no_paths(tmp_path):
     assert "no speculation at concurrency 4 set aside it was cut off" in story and "Skipped old.json" in story
     assert "/home/" not in str(page) and page.text.count("far outside") == 1
     assert any("/home/sender" in warning for warning in answer.warnings)
-    assert "No load was given" in page.select_one(".warnings").text
     assert "Speedup against load" not in headings(page)
 
 

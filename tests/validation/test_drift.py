@@ -12,7 +12,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::bayes_sd.BayesSDWarning")
 
 @pytest.fixture(scope="module")
 def fit():
-    return known_fit(Server(), Server(hardware="H200"), latency_sd=0.01, noise=0.02)
+    return known_fit(Server(), Server(hardware="H200"), doubt=0.01, noise=0.02)
 
 
 def simulated_again(fit, seed):
@@ -71,13 +71,21 @@ def test_drift_fails_the_command_only_if_that_is_asked_for(fit, tmp_path):
     assert [each.exit_code for each in done] == [0, 4, 0, 2] and "has drifted" in done[1].stdout
 
 
+def test_runs_that_cannot_be_judged_do_not_pass_for_no_drift(fit, tmp_path):
+    saved, other = str(tmp_path / "fit.nc"), str(tmp_path / "other.csv")
+    fit.save(saved)
+    simulated_again(fit, 0).assign(hardware="GH200").to_csv(other, index=False)
+    done = CliRunner().invoke(main, ["validate", saved, other, "--fail-on-drift"])
+    assert done.exit_code == 2 and "never measured" in done.stderr
+
+
 def on(*engines, **columns):
     """Each release is a tenth slower at decoding than the one before."""
     servers = [
         Server(columns={"engine": engine} | columns, costs={"c1_verify": 0.008 * 1.1**age}, speculators=())
         for age, engine in enumerate(engines)
     ]
-    return known_fit(*servers, latency_sd=0.01, noise=0.02)
+    return known_fit(*servers, doubt=0.01, noise=0.02)
 
 
 @pytest.mark.parametrize(

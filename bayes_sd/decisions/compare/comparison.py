@@ -172,7 +172,7 @@ def _race_of_those_that_start(sides: list[Side], kind: Load, new_run: bool) -> t
             continue
         kept.append(side)
         if risk := side.predictor.feasibility.risk(side.setup):
-            messages.append(f"{side.name} is in doubt: {risk.reason}.")
+            messages.append(f"{side.name} may fail to start: {risk.reason}.")
     if len(kept) < 2:
         advice = "; give more --gpus" if "memory" in causes else ""
         raise InputError(f"{' '.join(messages)} Nothing is left to compare{advice}")

@@ -7,12 +7,11 @@ import numpy as np
 import pandas as pd
 
 from bayes_sd.decisions.compare.contest import Contest, Race, crossovers
-from bayes_sd.prediction.bands import band
+from bayes_sd.prediction.bands import TOKEN_COST, band, token_cost
 from bayes_sd.prediction.caveats import extrapolations
 from bayes_sd.prediction.costs import phases_of
 from bayes_sd.prediction.outcome import Outcome
 
-COST = "cost_per_million_tokens"
 _CROSSOVER_COLUMNS = ["before", "after", "median", "lower", "upper", "p_crossover", "extrapolates"]
 
 
@@ -35,10 +34,9 @@ class Tables:
         batches = np.array([[min(np.median(curve.cap), within) for curve in race.curves]])
         found = [self._rows("capacity", Contest(rates[None], rates, higher_is_better=True), amounts, batches)]
         if not np.isnan(hourly).any():
-            tokens = 3600 * rates * np.array([[side.setup.output_tokens] for side in race.sides])
-            found.append(
-                self._rows(COST, Contest(1e6 * hourly[None, :, None] / tokens, rates), amounts, batches)
-            )
+            tokens = rates * np.array([[side.setup.output_tokens] for side in race.sides])
+            costs = token_cost(hourly[None, :, None], tokens)
+            found.append(self._rows(TOKEN_COST, Contest(costs, rates), amounts, batches))
         return found
 
     def _rows(self, metric: str, contest: Contest, amounts: np.ndarray, batches: np.ndarray) -> pd.DataFrame:

@@ -10,7 +10,7 @@ from bayes_sd.decisions.basis import OF_THE_REFERENCE
 from bayes_sd.decisions.compare.contest import Contest
 from bayes_sd.decisions.compare.sides import Side
 from bayes_sd.decisions.sentences import LIKELY, SURE, chance, hedged, percent
-from bayes_sd.prediction.bands import band
+from bayes_sd.prediction.bands import TOKEN_COST, band
 
 # A phase that gives back this share of the largest gain is named too.
 _WORTH_NAMING = 0.2
@@ -53,7 +53,7 @@ def headline(
     sentences += _changes(by_load, crossovers, load, prob)
     if load == "rps":  # In a closed loop, the faster side gets more through.
         sentences += [_best(table, "capacity", "has the highest capacity", len(sides))]
-    sentences += [_best(table, "cost_per_million_tokens", "is the cheapest per token", len(sides))]
+    sentences += [_best(table, TOKEN_COST, "is the cheapest per token", len(sides))]
     sentences += _basis(sides)
     if confounded:
         sentences.append("More than one thing differs between the sides or their runs: see the warnings.")
@@ -153,13 +153,11 @@ def _changes(by_load: pd.DataFrame, crossovers: pd.DataFrame, load: str, prob: f
         if "batch" in change["extrapolates"].split():
             where += ", outside the measured loads"
         if change["lower"] > 0 and change["upper"] < math.inf:
-            verb, doubt = (
-                "overtakes",
-                f"{percent(prob)} interval {change['lower']:.3g} to {change['upper']:.3g}",
-            )
+            verb = "overtakes"
+            odds = f"{percent(prob)} interval {change['lower']:.3g} to {change['upper']:.3g}"
         else:
-            verb, doubt = "may overtake", f"chance that they cross: {chance(change['p_crossover'])}"
-        sentences.append(f"{change['after']} {verb} {change['before']}{where} ({doubt}).")
+            verb, odds = "may overtake", f"chance that they cross: {chance(change['p_crossover'])}"
+        sentences.append(f"{change['after']} {verb} {change['before']}{where} ({odds}).")
     return sentences
 
 

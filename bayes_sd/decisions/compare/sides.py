@@ -154,11 +154,7 @@ def _without_idle_drafter(case: dict[str, Any]) -> dict[str, Any]:
     """In `--method none,eagle3 --k 4`, the k belongs to the other side."""
     if canonical_value("method", str(case.get("method", ""))) != "none":
         return case
-    return {
-        name: value
-        for name, value in case.items()
-        if name not in ("drafter", "drafter_params_b", *ACCEPTANCE_COLUMNS)
-    } | {
+    return {name: value for name, value in case.items() if name not in ABOUT_DRAFTING} | {
         "method": "none",
         "k": 0,
     }

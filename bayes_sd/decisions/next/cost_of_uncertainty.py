@@ -33,10 +33,8 @@ def cost_of_uncertainty(
         choices = with_possible_needs(judge, setups, near[["setup", "replicas", "cost"]])
         near = rank(judge, setups, choices, goal)
     options = contenders(near, unmeasured)
-    stakes, pool = (
-        stakes_of(judge, setups, options, goal),
-        runs_for(judge, setups, options, goal, USUAL_TIMING),
-    )
+    stakes = stakes_of(judge, setups, options, goal)
+    pool = runs_for(judge, setups, options, goal, USUAL_TIMING)
     benchmarks = [run.benchmark for run in pool]
     now, best = Outlook.now(stakes), at_best(stakes, benchmarks)
     gain = max(now.regret - best.regret, 0.0)

@@ -30,11 +30,12 @@ _MOST_LEVERAGE = 0.99
 
 @dataclass(frozen=True, eq=False)
 class Stakes:
-    """The options of one decision. Arrays are options × draws, but for `costs`."""
+    """The options of one decision. Arrays are options × draws, but for `costs` and `chances`."""
 
     costs: np.ndarray
     times: np.ndarray  # finite: what is kept low among options of one cost
     promised: np.ndarray  # how hard a new run presses on the SLO, which it meets up to 1
+    chances: np.ndarray  # that it does
     met: np.ndarray  # whether the option meets the SLO, run-to-run noise aside
     confidence: float
     risk: Callable[[np.ndarray], np.ndarray]
@@ -52,10 +53,10 @@ class Stakes:
     @cached_property
     def _margins(self) -> np.ndarray:
         """Normal scores that are positive where the promise holds, whatever the shape of the uncertainty."""
-        count, chances = self.promised.shape[1], (self.promised <= 1).mean(axis=1)
+        count = self.promised.shape[1]
         scores = np.array([_probit((rank + 0.5) / count) for rank in range(count)])
         ranks = self.promised.argsort(axis=1).argsort(axis=1)
-        return np.array(list(map(_probit, chances)))[:, None] - scores[ranks]
+        return np.array(list(map(_probit, self.chances)))[:, None] - scores[ranks]
 
     @cached_property
     def unknowns(self) -> tuple[np.ndarray, np.ndarray]:

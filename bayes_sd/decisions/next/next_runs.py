@@ -12,9 +12,11 @@ from bayes_sd.decisions.answers import as_plain_dict, columns_of
 from bayes_sd.decisions.assumptions import of_the_question
 from bayes_sd.decisions.candidates import Candidates
 from bayes_sd.decisions.drafters import advice_on_k, must_measure
+from bayes_sd.decisions.next.advice_text import advice
 from bayes_sd.decisions.next.benchmarks import Run, Timing, runs_for
 from bayes_sd.decisions.next.information_value import (
     WORTH_PROVING,
+    Benchmark,
     Outlook,
     Step,
     at_best,
@@ -28,7 +30,6 @@ from bayes_sd.decisions.obstacles import obstacle
 from bayes_sd.decisions.question import Question, is_auto
 from bayes_sd.decisions.ranking import Goal, rank
 from bayes_sd.decisions.risk import risk_measure
-from bayes_sd.decisions.sentences import chance, percent
 from bayes_sd.decisions.slo import time_metric
 from bayes_sd.display import Displayed, View
 from bayes_sd.errors import Detail, InputError
@@ -93,24 +94,7 @@ def next_runs(
     pool = runs_for(judge, found.setups, options, goal, timing)
     benchmarks = [run.benchmark for run in pool]
     now, best = Outlook.now(stakes), at_best(stakes, benchmarks)
-    # A choice can be right and still not be known to be safe. Runs that would settle that are worth having.
-    unproven = not options.meets_slo.iloc[0] and best.p_safe >= WORTH_PROVING
-    plan: list[Step] = []
-    if now.regret - best.regret >= tolerance or unproven:
-        for step in islice(steps(stakes, benchmarks, best), runs):
-            plan.append(step)
-            if (
-                step.outlook.regret - best.regret < tolerance / 2
-                and step.outlook.p_safe >= best.p_safe - WORTH_PROVING
-            ):
-                break
-    is_promised = bool(options.meets_slo.iloc[0])
-    while (
-        is_promised and len(plan) > 1 and plan[-1].outlook.regret > min(step.outlook.regret for step in plan)
-    ):
-        plan.pop()
-    if plan and not helps(now, plan[-1].outlook, tolerance, is_promised=is_promised):
-        plan = []
+    plan = _worth_running(now, best, benchmarks, runs, tolerance, is_promised=options.meets_slo.iloc[0])
     if set(unmeasured) - {pool[step.benchmark].setup for step in plan}:
         plan = plan[: max(runs - len(unmeasured), 0)]
     for index in unmeasured[:runs]:
@@ -129,7 +113,7 @@ def next_runs(
     for index in chosen:
         messages += question.launcher.warnings(found.setups[index])
         messages += map(Detail, acceptance_origin(posterior, found.setups[index]))
-    decision = _decision(options.iloc[0], found, now, after, table, best, tolerance)
+    decision = advice(options.iloc[0], found, now, after, table, best, tolerance)
     return NextRuns(
         decision=" ".join([decision, *advice_on_k(posterior, found.setups, ranked)]),
         stop=not plan,
@@ -140,6 +124,30 @@ def next_runs(
         servers=servers,
         warnings=list(dict.fromkeys(messages)),
     )
+
+
+def _worth_running(
+    now: Outlook,
+    best: Outlook,
+    benchmarks: list[Benchmark],
+    most: int,
+    tolerance: float,
+    *,
+    is_promised: bool,
+) -> list[Step]:
+    """As many as it takes to come near the `best` outlook, or none if they would not help."""
+    # A choice can be right and still not be known to be safe. Runs that would settle that are worth having.
+    if now.regret - best.regret < tolerance and (is_promised or best.p_safe < WORTH_PROVING):
+        return []
+    plan = []
+    for step in islice(steps(now.stakes, benchmarks, best), most):
+        plan.append(step)
+        is_near = step.outlook.regret - best.regret < tolerance / 2
+        if is_near and step.outlook.p_safe >= best.p_safe - WORTH_PROVING:
+            break
+    if is_promised:  # Runs past the lowest regret add nothing.
+        plan = plan[: np.argmin([step.outlook.regret for step in plan]) + 1]
+    return plan if helps(now, plan[-1].outlook, tolerance, is_promised=is_promised) else []
 
 
 def _check(runs: int, tolerance: float, timing: Timing, draws: int) -> None:
@@ -171,61 +179,4 @@ def _runs_table(found: Candidates, pool: list[Run], plan: list[Step], by: tuple[
         )
     return pd.DataFrame(rows, columns=[*_CASE, *variants, *_COLUMNS]).astype(
         {"gpus": int, "k": int, "server": int}
-    )
-
-
-def _decision(
-    top: pd.Series,
-    found: Candidates,
-    now: Outlook,
-    after: Outlook,
-    runs: pd.DataFrame,
-    best: Outlook,
-    tolerance: float,
-) -> str:
-    setup = found.setups[top.setup]
-    speculation = f"{setup.drafter.method} at k = {setup.k}" if setup.drafter else "no speculation"
-    choice = f"{speculation} on {setup.server.replica_gpus} x {found.cases.hardware[top.setup]}"
-    precision = setup.deployment.precision
-    if top.replicas > 1:
-        choice += f", {top.replicas} replicas"
-    if runs.empty and not top.meets_slo and best.p_safe >= WORTH_PROVING:
-        return (
-            f"Stop: a few runs won't change it. No candidate can be promised at {precision}. With very many, "
-            f"the chance that one could is {chance(best.p_safe)}."
-        )
-    if runs.empty and not top.meets_slo:
-        return (
-            f"Stop: more runs won't change it. No candidate can be promised at {precision}, and results "
-            "are unlikely to alter that. `bayes-sd recommend` names the cause, and what would do."
-        )
-    if runs.empty and now.regret - best.regret >= tolerance:
-        return (
-            f"Stop: a few runs won't improve it. Today's choice ({choice}, at {precision}) has an expected "
-            f"regret of {now.regret:.1%}, and it would take very many to bring that to {best.regret:.1%}."
-        )
-    if runs.empty:
-        return (
-            f"Stop: more runs won't change it. Today's choice ({choice}, at {precision}) has an expected "
-            f"regret of {now.regret:.1%}, and even many runs should take less than {percent(tolerance)} off."
-        )
-    count, servers = len(runs), runs.server.nunique()
-    advice = (
-        f"Run {count} benchmark{'s' * (count > 1)} on {servers} server{'s' * (servers > 1)} at "
-        f"{' and '.join(runs.precision.unique())}, about "
-        f"{runs.gpu_minutes.sum():.0f} GPU-minutes."
-    )
-    effect = (
-        f" They should cut the expected regret from {now.regret:.1%} to {runs.expected_regret.iloc[-1]:.1%}."
-    )
-    effect *= helps(now, after, tolerance, is_promised=True)
-    if top.meets_slo:
-        changed = float((after.choices != 0).mean())
-        return (
-            f"{advice} Today's choice is {choice}, and the chance that the results change it is "
-            f"{chance(changed)}.{effect}"
-        )
-    return (
-        f"{advice} Today no candidate can be promised; the chance that one can afterwards is "
-        f"{chance(after.p_safe)}.{effect}"
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from bayes_sd.decisions.emitting import is_vllm
 from bayes_sd.decisions.question import Question
 from bayes_sd.model.setups import Setup
 
@@ -24,7 +25,14 @@ def servers_table(
     messages: list[str],
 ) -> pd.DataFrame:
     found = question.candidates
-    if prompts is None and any(found.setups[index].stated_survival() is None for index in chosen):
+    # `measure` reads vLLM's own metrics, and would put another engine's label on vLLM's times.
+    own = [index for index in chosen if is_vllm(found.setups[index].server)]
+    if len(own) < len(chosen):
+        messages.append(
+            "`bayes-sd measure` works only with vLLM. On another engine, run these loads with its own "
+            "benchmark tool, and give that tool's files to `fit`."
+        )
+    if prompts is None and any(found.setups[index].stated_survival() is None for index in own):
         prompts = PROMPTS_PLACEHOLDER
         messages.append(
             f"Acceptance depends on the text: replace {prompts} in the commands with a file of your own "
@@ -33,14 +41,10 @@ def servers_table(
     rows = []
     for number, index in enumerate(chosen, start=1):
         case, setup = found.cases.loc[index], found.setups[index]
+        measure = _measure_command(case, setup, runs[runs.server == number], prompts, duration)
+        serve = question.launcher.command(setup)
         rows.append(
-            (
-                number,
-                case.hardware,
-                setup.server.replica_gpus,
-                question.launcher.command(setup),
-                _measure_command(case, setup, runs[runs.server == number], prompts, duration),
-            )
+            (number, case.hardware, setup.server.replica_gpus, serve, measure if index in own else "")
         )
     return pd.DataFrame(rows, columns=["server", "hardware", "gpus", "serve_command", "measure_command"])
 

@@ -15,6 +15,8 @@ from bayes_sd.prediction.bands import quantiles
 
 _MOST_SETUPS, _MOST_OPTIONS = 24, 96
 _NEED_LEVELS = [0.02, 0.15, 0.35, 0.55, 0.75, 0.9, 0.97]
+# Bad results call for more than the highest of those. With no count near it, they would look far dearer.
+_BEYOND_NEEDS = np.array([1.08, 1.2, 1.4])
 # A choice made under uncertainty takes more replicas than the draw needs, so each count gets this share of
 # its setup's wins.
 _SHARED_WINS = 0.25
@@ -26,9 +28,8 @@ def with_possible_needs(judge: Judge, setups: list[Setup], choices: pd.DataFrame
     for index, own in choices.groupby("setup"):
         limits = rough.rate_limits(setups[index])
         if len(limits := limits[limits > 0]):
-            counts = np.unique(
-                np.ceil(quantiles(judge.demand.high / limits, _NEED_LEVELS)).clip(1, MAX_REPLICAS)
-            )
+            needs = quantiles(judge.demand.high / limits, _NEED_LEVELS)
+            counts = np.unique(np.ceil([*needs, *_BEYOND_NEEDS * needs[-1]]).clip(1, MAX_REPLICAS))
             each = own.cost.iloc[0] / own.replicas.iloc[0]
             parts.append(
                 pd.DataFrame(
@@ -63,4 +64,9 @@ def stakes_of(judge: Judge, setups: list[Setup], options: pd.DataFrame, goal: Go
             pressure[rows] = promised.load.amounts[:, None] / np.minimum(
                 promised.capacity, judge.shown_limit(setups[index])
             )
-    return Stakes(options.cost.to_numpy(), times, pressure, met.astype(bool), goal.confidence, goal.risk)
+    # A close call was settled on more draws, and today's choice must be the one that `recommend` makes.
+    chances = (pressure <= 1).mean(axis=1)
+    is_close = np.abs(chances - goal.confidence) < judge.margin(goal.confidence)
+    chances = np.where(is_close & ((chances >= goal.confidence) != options.meets_slo), options.p_slo, chances)
+    costs = options.cost.to_numpy()
+    return Stakes(costs, times, pressure, chances, met.astype(bool), goal.confidence, goal.risk)

@@ -22,6 +22,7 @@ from bayes_sd.decisions.obstacles import obstacle
 from bayes_sd.decisions.paying_layouts import paying_layouts
 from bayes_sd.decisions.plan.hours import Hours, cut_into_hours, hour_by_hour, hour_labels
 from bayes_sd.decisions.plan.own_hours import OwnHours, p_throughout, safe_throughout
+from bayes_sd.decisions.plan.plan_text import in_words
 from bayes_sd.decisions.plan.timetable import with_timetable
 from bayes_sd.decisions.question import Question
 from bayes_sd.decisions.reachable import reachable_slo
@@ -185,26 +186,21 @@ def plan(
     if len(plain):
         saved = plain.min() - best.cost
         saving = {"cost_without_speculation": plain.min(), "cost": saved, "share": saved / plain.min()}
-    command = question.launcher.command(setup)
-    decision, *details = _in_words(
-        judge, table, by_hour, saving, is_traced=is_traced, has_drafters=any(each.k for each in setups)
-    )
+    decision, *details = in_words(question, table, by_hour, saving, is_traced=is_traced)
     details += paying_layouts(question, table.cost.to_dict(), first)
-    basis = Basis(posterior).of(setup, best.extrapolates.split())
     scaling = Scaling(int(best.min_replicas), int(best.max_replicas), float(best.max_safe_rps))
-    fleet = question.launcher.fleet(setup, judge.predictor.curve(setup).cap, scaling)
     return Plan(
         decision,
         messages,
         best,
-        by_hour,
-        table.reset_index(drop=True),
-        details,
-        command,
-        saving,
-        basis,
-        _fleet=fleet,
-        _brief_command=question.launcher.brief_command(setup),
+        hours=by_hour,
+        candidates=table.reset_index(drop=True),
+        details=details,
+        command=question.launcher.command(setup),
+        saving=saving,
+        basis=Basis(posterior).of(setup, best.extrapolates.split()),
+        _fleet=question.launcher.fleet(setup, scaling),
+        _brief_command=question.launcher.command(setup, brief=True),
     )
 
 
@@ -221,13 +217,12 @@ def _nothing_meets(
         reachable = reachable_slo([own.judge], setup, own.idle_load(count), confidence)
     else:
         reachable = reachable_slo([judge, judge.finer], setup, judge.load([count]), confidence)
+    beyond = extrapolations(judge.posterior, setup)
     return Plan(
         sentences.nothing_when_idle(cases.iloc[nearest], idle, judge, confidence),
-        caveats(judge.posterior, [extrapolations(judge.posterior, setup)])
-        + messages
-        + assumptions(question, setup),
+        caveats(judge.posterior, [beyond]) + messages + assumptions(question, setup),
         details=sentences.reachable(reachable),
-        basis=Basis(judge.posterior).of(setup, extrapolations(judge.posterior, setup)),
+        basis=Basis(judge.posterior).of(setup, beyond),
         limited_by=furthest_off(idle, judge.slos),
         reachable_slo=reachable,
     )
@@ -248,67 +243,3 @@ def _typical_latency_and_extrapolations(
         times = believed.metric("latency")[0]
     batch = np.median(believed.running, axis=1).max()
     return float(risk_measure("mean")(times)), extrapolations(judge.posterior, setup, batch)
-
-
-def _in_words(
-    judge: Judge,
-    table: pd.DataFrame,
-    hours: pd.DataFrame,
-    saving: dict[str, float] | None,
-    *,
-    is_traced: bool,
-    has_drafters: bool,
-) -> list[str]:
-    best = table.iloc[0]
-    number, unit = sentences.number, "" if best.cost_unit == "total" else " GPU-hours"
-    counts = f"{best.min_replicas:,} to {best.max_replicas:,} replicas"
-    if best.min_replicas == best.max_replicas:
-        counts = "one replica" if best.max_replicas == 1 else f"{best.max_replicas:,} replicas"
-    cost = f"{number(best.gpu_hours)} GPU-hours" + ("" if unit else f", costing {best.cost:,.2f}")
-    at_risk = int((hours.violation_minutes_one_lost > hours.minutes / 2).sum())
-    if saving is None:
-        against = "Without speculation, no number of replicas meets this."
-    elif saving["cost"] > 0:
-        against = (
-            f"Against no speculation it saves {number(saving['cost'])}{unit} of "
-            f"{number(saving['cost_without_speculation'])} ({saving['share']:.0%})."
-        )
-    else:
-        against = (
-            "No speculation would cost the same, but be slower."
-            if best.k
-            else "Speculation saves nothing here."
-        )
-    return [
-        f"Use {sentences.speculation(best)} on {counts} of {sentences.replica(best)} "
-        f"{sentences.at_precision(best, judge.posterior.by)}: {cost} over "
-        f"{number(hours.minutes.sum() / 60)} hours. Its chance of {sentences.promise(judge.slos)} "
-        f"throughout is {sentences.chance(best.p_slo)}.",
-        *map(Detail, sentences.replicas_to_start(best.min_replicas, best.max_replicas, best)),
-        f"One replica safely takes {sentences.rate_at_most(best.max_safe_rps)} requests/s"
-        f"{' in the hardest hour' * is_traced}. "
-        f"Expect {best.violation_minutes:,.1f} minutes in violation.",
-        f"With one replica lost throughout, expect {best.violation_minutes_one_lost:,.1f} minutes"
-        + (
-            f"; {at_risk:,} of the hours would be mostly in violation. --spare 1 covers that."
-            if at_risk
-            else "."
-        ),
-        *([against] if has_drafters else []),
-        *map(Detail, _runner_up(table, judge.posterior.by)),
-    ]
-
-
-def _runner_up(table: pd.DataFrame, by: tuple[str, ...]) -> list[str]:
-    if len(table) == 1:
-        return []
-    best, second = table.iloc[0], table.iloc[1]
-    why = f"costs {sentences.share(second.cost / best.cost - 1)} more"
-    if second.cost == best.cost:
-        slower = sentences.share(second.typical_latency_s / best.typical_latency_s - 1)
-        why = f"costs the same, and should be {slower} slower"
-    return [
-        "The cheapest plan wins, and at one cost the fastest. "
-        f"The runner-up, {sentences.speculation(second)} on {sentences.replica(second)} "
-        f"{sentences.at_precision(second, by)}, {why}."
-    ]

@@ -106,10 +106,10 @@ def _gain(predictor: Predictor, setup: Setup, off: Outcome) -> np.ndarray:
             ratio = off.metric("latency")[0] / Outcome(predictor, on, load).metric("latency")[0]
             return np.log(np.nan_to_num(ratio, nan=1.0).clip(1e-12, 1e12))
     gain = np.log(off.curve.at(off.batch[0])[0] / on.at(off.batch[0])[0])
-    # It has to keep up as well, and where speculation off cannot, to get more through.
+    # It must keep up too. Where the server cannot without speculation, it need only get more through.
     needed = np.minimum(load.amounts[0], off.capacity)
-    room = np.log(np.maximum(capacity(on, load.client_cap), 1e-12) / np.maximum(needed, 1e-12))
-    return np.where(off.overloaded[0], room, np.minimum(gain, room))
+    spare = np.log(np.maximum(capacity(on, load.client_cap), 1e-12) / np.maximum(needed, 1e-12))
+    return np.where(off.overloaded[0], spare, np.minimum(gain, spare))
 
 
 def _least_alpha(predictor: Predictor, setup: Setup, load: Load) -> np.ndarray:

@@ -6,9 +6,11 @@ from typing import Any
 
 import pandas as pd
 
+from bayes_sd.catalogue.drafters import MAX_K
 from bayes_sd.decisions import sentences
 from bayes_sd.decisions.drafters import tied_with
 from bayes_sd.decisions.judging import Judge
+from bayes_sd.decisions.prices import Price
 from bayes_sd.decisions.question import Question
 from bayes_sd.decisions.ranking import Goal
 from bayes_sd.decisions.recommend import shortlist
@@ -17,6 +19,7 @@ from bayes_sd.decisions.sentences import (
     SURE,
     chance,
     hedged,
+    money,
     number,
     percent,
     promise,
@@ -25,17 +28,15 @@ from bayes_sd.decisions.sentences import (
     share,
     speculation,
 )
+from bayes_sd.decisions.sizing import MAX_REPLICAS
 from bayes_sd.decisions.slo import SLO
+from bayes_sd.errors import Detail
 from bayes_sd.model.findings import CLIENT_LIMIT
 from bayes_sd.model.setups import Setup
 from bayes_sd.prediction.bands import TOKEN_COST
 
-SLOWER_GRAPHS = (
-    "In vLLM 0.24 to 0.33, a schedule makes the older model runner drop to piecewise CUDA graphs. "
-    "That slows every tier and is not in these figures: measure it before you rely on it."
-)
 _RIVALS_NAMED = 4
-# Below this share of its cost, doubt is said to cost the choice only time.
+# A saving below this share of the cost is not worth naming, and runs are then said to gain only speed.
 _WORTH_PRICING = 0.01
 _WORTH_NAMING = 0.1  # of the cost of a token
 
@@ -43,10 +44,6 @@ _WORTH_NAMING = 0.1  # of the cost of a token
 def _latency(row: pd.Series, metric: str, prob: float) -> str:
     median, lower, upper = (seconds(row[f"{metric}_s_{part}"]) for part in ("median", "lower", "upper"))
     return f"{median} ({percent(prob)} band: {lower} to {upper})"
-
-
-def _token_cost(row: pd.Series) -> str:
-    return f"{number(row[TOKEN_COST])}{' GPU-hours' * (row.cost_unit == 'GPUs')} per million output tokens"
 
 
 def _dearer(row: pd.Series, top: pd.Series) -> float:
@@ -61,27 +58,57 @@ def choice(row: pd.Series, by: tuple[str, ...]) -> str:
     return f"{speculation(row)} on {servers(row)}{gpus} {sentences.at_precision(row, by)}"
 
 
-def decision(
-    top: pd.Series, judge: Judge, goal: Goal, limited_by: str | None, *, has_load: bool = True
-) -> str:
-    what, load = choice(top, judge.posterior.by), sentences.load(judge.demand)
-    odds = f"its chance of {promise(judge.slos)} is {chance(top.p_slo)}"
-    if top.meets_slo:
-        cost = f", for {number(top.cost)} per hour" if top.cost_unit != "GPUs" else ""
-        opening = f"At {load}, use"
-        if top.get("ranked_by") == TOKEN_COST:
-            opening = f"For the cheapest tokens{f' at {load}' * has_load}, use"
-            cost = f", for {_token_cost(top)}"
-            if not has_load:
-                cost += f" at its highest safe rate, {sentences.rate_at_most(top.rps)} requests/s"
-        return f"{opening} {what}{cost}: {odds}, and mean latency is {_latency(top, 'latency', goal.prob)}."
+def decision(top: pd.Series, judge: Judge, goal: Goal, price: Price, *, has_load: bool = True) -> str:
+    load = sentences.load(judge.demand)
+    opening, cost = f"At {load}", "" if price is None else f", for {money(top.cost, price)} an hour"
+    if top.get("ranked_by") == TOKEN_COST:
+        opening = f"For the cheapest tokens at {load}" if has_load else "For the cheapest tokens"
+        cost = f", for {sentences.token_cost(top[TOKEN_COST], price)}"
+        if not has_load:
+            cost += f" at its highest safe rate, {sentences.rate_at_most(top.rps)} requests/s"
+    return (
+        f"{opening}, use {choice(top, judge.posterior.by)}{cost}: {_odds(top, judge)}, and mean latency is "
+        f"{_latency(top, 'latency', goal.prob)}."
+    )
+
+
+def _odds(row: pd.Series, judge: Judge) -> str:
+    return f"its chance of {promise(judge.slos)} is {chance(row.p_slo)}"
+
+
+def nearest_miss(top: pd.Series, judge: Judge, goal: Goal, limited_by: str) -> str:
     if limited_by == CLIENT_LIMIT:
         limit = "a client or gateway held its runs back, and none of them shows such a rate on one replica"
     elif limited_by == "capacity":
         limit = f"it {hedged(top.p_overload, 'cannot', 'probably cannot', 'may not')} keep up with the load"
     else:
-        limit = f"{limited_by} limits it, at {_latency(top, str(limited_by), goal.prob)}"
-    return f"{nothing_meets(judge, goal.confidence)}. The nearest is {what}: {odds}; {limit}."
+        limit = f"{limited_by} limits it, at {_latency(top, limited_by, goal.prob)}"
+    nearest = f"{choice(top, judge.posterior.by)}: {_odds(top, judge)}"
+    return f"{nothing_meets(judge, goal.confidence)}. The nearest is {nearest}; {limit}."
+
+
+def more_replicas(judge: Judge, top: pd.Series, safe: float) -> list[str]:
+    """For the nearest miss, whose replicas together take the `safe` rate."""
+    if not safe:
+        hint = "try more --replicas" if judge.demand.closed else "give --replicas auto"
+        return [f"It falls short even when idle, but another setup does not: {hint}."]
+    needed = math.ceil(judge.demand.high / safe * top.replicas)
+    if judge.demand.closed or not top.replicas < needed <= MAX_REPLICAS:
+        return []
+    return [f"{needed:,} such replicas would do. For the cheapest number and setup, give --replicas auto."]
+
+
+def wider_searches(table: pd.DataFrame, question: Question, chosen: Setup, ks: list[int]) -> list[str]:
+    """Where the choice lies at the edge of what was tried. `ks` are those of its drafter."""
+    top, found = table.iloc[0], []
+    is_single = table.replicas.max() == 1 and question.has_load and not question.judge.demand.closed
+    if is_single and table.cost.min() < top.cost:
+        found.append("Only one replica was tried. Several smaller ones may cost less: --replicas auto.")
+    most = (chosen.drafter and chosen.drafter.entry and chosen.drafter.entry.max_k) or MAX_K
+    if ks and top.k == max(ks) < most and question.columns.get("k") is None:
+        more = min(2 * top.k, most)
+        found.append(Detail(f"k = {top.k} is the largest that was tried; --k 1..{more} tries more."))
+    return found
 
 
 def nothing_meets(judge: Judge, confidence: float) -> str:
@@ -178,30 +205,31 @@ def tie(chosen: Setup, question: Question) -> list[str]:
     ]
 
 
-def doubt(found: dict[str, Any], top: pd.Series, by: tuple[str, ...], *, names_run: bool = True) -> str:
+def worth_of_runs(found: dict[str, Any], top: pd.Series, question: Question, *, brief: bool = False) -> str:
+    """From `cost_of_uncertainty`. The `brief` form names no run."""
     if found["run"] is None:
         if top.meets_slo:
             return "A few more runs are unlikely to improve the choice."
         return "A few more runs are unlikely to change this."
     if not top.meets_slo:
         odds = chance(found["p_safe"])
-        price = f"The chance that more runs would let something be promised is {odds}."
-    elif found["cost"] >= _WORTH_PRICING * top.cost:
-        amount = f"{found['cost']:.2g}" if found["cost"] < 10 else f"{found['cost']:,.0f}"
-        price = (
-            f"Measuring these servers should save about {amount} {top.cost_unit} "
-            f"({share(found['cost'] / top.cost)}), which now pays for a safety margin."
+        gain = f"The chance that more runs would let something be promised is {odds}."
+    elif (saving := found["cost"]) >= _WORTH_PRICING * top.cost:
+        unit = "GPUs" if question.price is None else "an hour"
+        amount = sentences.amount(float(f"{saving:.2g}"), question.price, "")
+        gain = (
+            f"Measuring these servers should save about {amount} {unit} ({share(saving / top.cost)}), "
+            "which now pays for a safety margin."
         )
     else:
-        gain = share(found["regret"])
-        price = f"More runs could find a choice about {gain} faster or safer."
-    if not names_run:
-        return f"{price} `bayes-sd next` plans the runs."
+        gain = f"More runs could find a choice about {share(found['regret'])} faster or safer."
+    if brief:
+        return f"{gain} `bayes-sd next` plans the runs."
     run = pd.Series(found["run"])
     load = f"{run.rps:g} requests/s" if "rps" in run else f"concurrency {run.concurrency}"
-    settings = "".join(f", {each}" for each in sentences.settings(run, by))
+    settings = "".join(f", {each}" for each in sentences.settings(run, question.posterior.by))
     return (
-        f"{price} The most useful run is {speculation(run)} on {sentences.replica(run)}{settings} at "
+        f"{gain} The most useful run is {speculation(run)} on {sentences.replica(run)}{settings} at "
         f"{load}, about {math.ceil(run.gpu_minutes)} GPU-minutes; `bayes-sd next` plans a set, with commands."
     )
 
@@ -252,8 +280,7 @@ def paying_loads(found: dict[str, Any], replicas: int, prob: float) -> str:
 
 def break_even(found: dict[str, Any], replicas: int, prob: float) -> str:
     alpha, pays = found["alpha"], found["p_pays"]
-    verb = "pays" if pays >= 0.5 else "does not pay"
-    verb = hedged(max(pays, 1 - pays), verb, f"probably {verb}", "may or may not pay")
+    verb = sentences.pays(pays)
     if math.isinf(alpha["median"]):
         acceptance = f"even full acceptance {'is' if math.isinf(alpha['lower']) else 'may be'} too little"
     else:
@@ -264,22 +291,6 @@ def break_even(found: dict[str, Any], replicas: int, prob: float) -> str:
     return (
         f"Against no speculation, {found['method']} with k = {found['k']} {verb} at this load (chance "
         f"of a lower mean latency: {chance(pays)}), where {acceptance}. {paying_loads(found, replicas, prob)}"
-    )
-
-
-def schedule(found: dict[str, Any], top: pd.Series, judge: Judge, confidence: float) -> str:
-    if len(found["tiers"]) == 1:
-        return (
-            f"A schedule is not worth it: k = {found['tiers'][0][2]} is about the best at every batch size."
-        )
-    tiers = ", ".join(f"k = {k} for {first} to {last}" for first, last, k in found["tiers"])
-    return (
-        f"By batch size: {tiers}."
-        + ("" if all(k for _, _, k in found["tiers"]) else " A k = 0 tier still pays for the drafter.")
-        + f" At this load the schedule's mean latency is {seconds(found['latency_s']['median'])}, against "
-        f"{seconds(top.latency_s_median)} above, "
-        f"and its chance of {promise(judge.slos)} is {chance(found['p_slo'])}"
-        + (", which is too little." if found["p_slo"] < confidence else ".")
     )
 
 
@@ -308,10 +319,10 @@ def in_words(rows: pd.DataFrame, table: pd.DataFrame, question: Question, *, idl
     if len(set(places)) > 1:
         words["servers"] = places
     if top.ranked_by == TOKEN_COST:
-        unit = "GPU-hours" if top.cost_unit == "GPUs" else "cost"
-        words[f"{unit}/M tokens"] = list(map(number, rows[TOKEN_COST]))
+        unit = "GPU-hours" if question.price is None else "cost"
+        words[f"{unit}/M tokens"] = [sentences.amount(cost, question.price, "") for cost in rows[TOKEN_COST]]
     elif rows.cost.nunique() > 1 and not idle:
-        words["GPUs" if top.cost_unit == "GPUs" else "per hour"] = list(map(number, rows.cost))
+        words[question.cost_unit] = [sentences.amount(cost, question.price, "") for cost in rows.cost]
     if rows.p_slo.max() >= 0.01:
         words["chance"] = list(map(chance, rows.p_slo))
     words["outcome"] = [outcome(row, top, question.slos, question.confidence) for row in records]

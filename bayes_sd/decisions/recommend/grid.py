@@ -14,13 +14,12 @@ import numpy as np
 from bayes_sd.decisions.batch_jobs import is_batch_job
 from bayes_sd.decisions.judging import Judge, Served
 from bayes_sd.decisions.ranking import Goal
+from bayes_sd.decisions.sizing import ROUGH_MARGIN
 from bayes_sd.model.setups import Setup
 from bayes_sd.prediction.bands import band, quantiles
 
 # Past this many setups, a rough pass keeps those that come nearest to winning somewhere.
 MOST_SETUPS = 32
-# Its few draws say little about a far quantile, so it also ranks at a confidence that is this much lower.
-_ROUGH_MARGIN = 0.1
 # Of a setup's capacity: the loads of the rough pass, and those at which the search starts.
 _ROUGH_SHARES, _FIRST_SHARES = np.geomspace(0.005, 1, 48), np.array([0.03, 0.15, 0.4, 0.7])
 _PROBES, _AT_ONCE = 6, 32
@@ -128,9 +127,8 @@ class Grid:
             for slo, steps in zip(self._judges[0].slos, self._limits, strict=True)
         ]
         cells = np.ravel_multi_index(np.broadcast_arrays(np.indices((loads, draws))[0], *tightest), shape)
-        met = np.bincount(cells[self._judges[0].excess(outcome) == 0], minlength=np.prod(shape)).reshape(
-            shape
-        )
+        keeps_up = self._judges[0].excess(outcome) == 0
+        met = np.bincount(cells[keeps_up], minlength=np.prod(shape)).reshape(shape)
         for axis in range(1, len(shape)):
             met = np.delete(met, -1, axis).cumsum(axis)
         return met.reshape(loads, -1) / draws
@@ -180,7 +178,7 @@ class Grid:
     ) -> Sequence[int]:
         if len(order) <= MOST_SETUPS:
             return order
-        rough, levels = self._judges[0].rougher, self._goal.confidence - np.array([0, _ROUGH_MARGIN])
+        rough, levels = self._judges[0].rougher, self._goal.confidence - np.array([0, ROUGH_MARGIN])
         totals, times = [], []
         for setup in order:
             ladder = self._ladder(rough, setup, amounts, _ROUGH_SHARES)

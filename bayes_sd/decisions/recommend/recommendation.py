@@ -8,22 +8,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from bayes_sd.catalogue.drafters import MAX_K
 from bayes_sd.decisions import sentences
 from bayes_sd.decisions.answers import as_text
 from bayes_sd.decisions.assumptions import assumptions
 from bayes_sd.decisions.basis import Basis
 from bayes_sd.decisions.drafters import advice_on_k, untried
 from bayes_sd.decisions.emitting import Fleet, emit
-from bayes_sd.decisions.judging import Judge
-from bayes_sd.decisions.launching import Launcher
 from bayes_sd.decisions.obstacles import obstacle
 from bayes_sd.decisions.paying_layouts import paying_layouts
 from bayes_sd.decisions.question import Question, is_auto
 from bayes_sd.decisions.ranges import whole_numbers
 from bayes_sd.decisions.ranking import Goal, rank
 from bayes_sd.decisions.reachable import reachable_slo
-from bayes_sd.decisions.recommend import explanation, schedule, shortlist
+from bayes_sd.decisions.recommend import explanation, schedule, schedule_text, shortlist
 from bayes_sd.decisions.recommend.break_even import break_even
 from bayes_sd.decisions.recommend.cheapest_tokens import cheapest_tokens
 from bayes_sd.decisions.risk import risk_measure
@@ -43,7 +40,6 @@ from bayes_sd.model.setups import Setup
 from bayes_sd.prediction.acceptance_origin import acceptance_origin
 from bayes_sd.prediction.bands import TOKEN_COST, shown_columns, token_cost
 from bayes_sd.prediction.caveats import batch_is_beyond, caveats, extrapolations, hits_at_risk
-from bayes_sd.servers.versions import SCHEDULES_FROM, SCHEDULES_SLOW_UNTIL
 
 _BAND = ("median", "lower", "upper")
 _ANY_RATE = 1.0  # stands in where there is no load
@@ -99,10 +95,7 @@ class Recommendation(Displayed):
 
     @cached_property
     def doubt(self) -> dict[str, Any] | None:
-        """What uncertainty costs, and the most useful run.
-
-        It takes a moment, so it waits until it is asked for.
-        """
+        """What uncertainty costs, and the most useful run. It is worked out when it is first asked for."""
         from bayes_sd.decisions.next.cost_of_uncertainty import cost_of_uncertainty
 
         if self._grounds is None or not self._grounds.question.has_load:
@@ -112,7 +105,7 @@ class Recommendation(Displayed):
         found["cost"] *= self.candidates.cost.iloc[0] / ranked.cost.iloc[0]  # a batch job's is of tokens
         if self.limited_by == CLIENT_LIMIT:
             return found | {"run": None, "text": "Only runs without the client's limit can show more."}
-        return found | {"text": explanation.doubt(found, self.candidates.iloc[0], question.posterior.by)}
+        return found | {"text": explanation.worth_of_runs(found, self.candidates.iloc[0], question)}
 
     def _view(self) -> View:
         table = None
@@ -218,10 +211,10 @@ def recommend(
     limited_by = shortlist.limiting(top, question.slos, confidence)
     return replace(
         answer,
-        decision=explanation.decision(top, judge, goal, limited_by),
+        decision=explanation.nearest_miss(top, judge, goal, limited_by),
         details=[
             *explanation.safe_rate(safe_rps, judge, top.replicas),
-            *_more_replicas(judge, top, safe_rps),
+            *explanation.more_replicas(judge, top, safe_rps),
             *sentences.reachable(reachable),
             *map(Detail, acceptance_origin(posterior, setup)),
         ],
@@ -258,7 +251,7 @@ def _chosen(
 ) -> Recommendation:
     """The rest of an answer whose first candidate meets the SLOs."""
     assert answer._grounds and answer.max_safe_rps is not None
-    question, goal, table = answer._grounds.question, answer._grounds.goal, answer.candidates
+    (question, goal, _, ranked, _), table = answer._grounds, answer.candidates
     judge, top, replicas = question.judge, table.iloc[0], int(table.replicas[0])
     messages = answer.warnings + question.launcher.warnings(setup)
     details = [
@@ -268,33 +261,25 @@ def _chosen(
         Detail(explanation.rule(question, goal, risk, by_token=top.ranked_by == TOKEN_COST)),
         *map(Detail, explanation.rivals(table, question)),
         *explanation.tie(setup, question),
-        *advice_on_k(question.posterior, question.candidates.setups, answer._grounds.ranked),
+        *advice_on_k(question.posterior, question.candidates.setups, ranked),
     ]
-    is_single = table.replicas.max() == 1 and question.has_load and not judge.demand.closed
-    if is_single and table.cost.min() < top.cost:
-        details.append("Only one replica was tried. Several smaller ones may cost less: --replicas auto.")
     ks = [other.k for other in drafting if other.drafter == drafting[0].drafter]
-    most = (setup.drafter and setup.drafter.entry and setup.drafter.entry.max_k) or MAX_K
-    if ks and top.k == max(ks) < most and question.columns.get("k") is None:
-        details.append(
-            Detail(f"k = {top.k} is the largest that was tried; --k 1..{min(2 * top.k, most)} tries more.")
-        )
-    if answer.break_even:
-        details.append(explanation.break_even(answer.break_even, replicas, goal.prob))
-    ranked = answer._grounds.ranked
+    details += explanation.wider_searches(table, question, setup, ks)
     least = ranked[ranked.meets_slo].groupby("setup").cost.min().to_dict()
-    details += paying_layouts(question, least, ranked.setup.iloc[0])
+    layouts = list(paying_layouts(question, least, ranked.setup.iloc[0]))
+    if found := answer.break_even:
+        text = explanation.break_even(found, replicas, goal.prob)
+        # An answer about layouts is long, so it keeps this only if speculation is an open question.
+        is_open = max(found["p_pays"], 1 - found["p_pays"]) < sentences.LIKELY
+        details.append(Detail(text) if layouts and not is_open else text)
+    details += layouts
     if drafting:
         details += map(Detail, acceptance_origin(question.posterior, drafting[0]))
         if all(question.columns.get(name) is None for name in ("method", "drafter")):
             details += map(Detail, untried(question.posterior, question.candidates.setups))
     scheduled = None
-    if with_schedule and not drafting:
-        messages.append("There is no schedule, since no candidate on these servers has a drafter.")
-    elif with_schedule and (
-        scheduled := _schedule(judge, drafting[0], ks, top, goal, question.launcher, messages)
-    ):
-        details.append(explanation.schedule(scheduled, top, judge, goal.confidence))
+    if with_schedule and (scheduled := _schedule(question, drafting, ks, replicas, goal, messages)):
+        details.append(schedule_text.in_words(scheduled, top, question))
 
     rate = answer.max_safe_rps / replicas
     launched, tiers = setup, []
@@ -304,13 +289,13 @@ def _chosen(
     scaling = Scaling(math.ceil(replicas * judge.demand.low / judge.demand.high - 1e-9), replicas, rate)
     return replace(
         answer,
-        decision=explanation.decision(top, judge, goal, None, has_load=question.has_load),
+        decision=explanation.decision(top, judge, goal, question.price, has_load=question.has_load),
         warnings=messages,
         details=details,
         command=question.launcher.command(setup),
-        _brief_command=question.launcher.brief_command(setup),
+        _brief_command=question.launcher.command(setup, brief=True),
         schedule=scheduled,
-        _fleet=question.launcher.fleet(launched, judge.predictor.curve(launched).cap, scaling, tiers),
+        _fleet=question.launcher.fleet(launched, scaling, tiers),
     )
 
 
@@ -358,46 +343,20 @@ def _described(question: Question, ranked: pd.DataFrame) -> pd.DataFrame:
     ).assign(extrapolates=beyond, vllm_args=[arguments[owner] for owner in owners])
 
 
-def _more_replicas(judge: Judge, top: pd.Series, safe: float) -> list[str]:
-    if not safe:
-        hint = "try more --replicas" if judge.demand.closed else "give --replicas auto"
-        return [f"It falls short even when idle, but another setup does not: {hint}."]
-    needed = math.ceil(judge.demand.high / safe * top.replicas)
-    if judge.demand.closed or not top.replicas < needed <= MAX_REPLICAS:
-        return []
-    return [f"{needed:,} such replicas would do. For the cheapest number and setup, give --replicas auto."]
-
-
 def _schedule(
-    judge: Judge,
-    setup: Setup,
-    ks: list[int],
-    top: pd.Series,
-    goal: Goal,
-    launcher: Launcher,
-    messages: list[str],
+    question: Question, drafting: list[Setup], ks: list[int], replicas: int, goal: Goal, messages: list[str]
 ) -> dict[str, Any] | None:
-    version = launcher.version(setup)
-    if version < SCHEDULES_FROM:
-        messages.append(
-            f"There is no schedule, since vLLM {version[0]}.{version[1]} takes none: they came in 0.24. "
-            "If you run a newer one, give --vllm-version."
-        )
+    """For the best of the `drafting` setups."""
+    judge, launcher = question.judge, question.launcher
+    if why := schedule_text.obstacle(next(iter(drafting), None), launcher):
+        messages.append(f"There is no schedule, since {why}.")
         return None
-    if setup.server.data_parallel > 1:
-        messages.append("There is no schedule, since vLLM drops it under data parallelism, and runs one k.")
-        return None
-    tiers = schedule.best_tiers(judge, setup, ks)
+    tiers = schedule.best_tiers(judge, setup := drafting[0], ks)
     if not any(k for _, _, k in tiers):
         messages.append("There is no schedule, since drafting pays at no batch size.")
         return None
-    if len(tiers) > 1 and version <= SCHEDULES_SLOW_UNTIL:
-        messages.append(explanation.SLOWER_GRAPHS)
-    if "batch" in extrapolations(judge.posterior, setup, tiers[-1][1]):
-        messages.append(
-            "The schedule reaches past the largest measured batch, where its tiers are less sure."
-        )
-    return schedule.judge_schedule(judge, setup, tiers, int(top.replicas), goal.prob) | {
+    messages += schedule_text.warnings(setup, tiers, question)
+    return schedule.judge_schedule(judge, setup, tiers, replicas, goal.prob) | {
         "vllm_args": launcher.arguments(setup, tiers),
         "command": launcher.command(setup, tiers),
     }

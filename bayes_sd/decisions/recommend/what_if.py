@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,9 @@ def what_if(grounds: Grounds, reachable: Sequence[SLO] = ()) -> WhatIf:
     """Where nothing meets an SLO, its limits go on from the `reachable` one."""
     question, goal, replicas, ranked, _ = grounds
     judge, demand = question.judge, question.judge.demand
+    if not question.has_load:  # Then these are fleets, for round loads about the choice's safe rate.
+        step = 10.0 ** (math.floor(math.log10(demand.high)) - 1)
+        demand, replicas = _scaled(demand, demand.high // step * step / demand.high), "auto"
     loads = list(dict.fromkeys(_scaled(demand, factor) for factor in _LOADS))
     factors = next(some for some in _LIMITS if len(some) ** len(judge.slos) <= _MOST_COMBINATIONS)
     limits = [[slo.times(factor) for factor in factors] for slo in judge.slos]
@@ -57,7 +61,8 @@ def what_if(grounds: Grounds, reachable: Sequence[SLO] = ()) -> WhatIf:
     judges = [judge.asked(load, judge.slos) for load in loads]
     grid = Grid(judges, [[slo.seconds for slo in some] for some in limits], question.candidates.setups, goal)
 
-    order, any_count = ranked.setup.unique().tolist(), np.arange(1, MAX_REPLICAS + 1)
+    order = list(dict.fromkeys([*ranked.setup.tolist(), *range(len(question.candidates.setups))]))
+    any_count = np.arange(1, MAX_REPLICAS + 1)
     counts = (
         any_count if is_auto(replicas) else np.array(whole_numbers(replicas, "replicas", 1, MAX_REPLICAS))
     )
@@ -67,29 +72,23 @@ def what_if(grounds: Grounds, reachable: Sequence[SLO] = ()) -> WhatIf:
     asked = [loads.index(demand), *(some.index(slo) for some, slo in zip(limits, judge.slos, strict=True))]
     own, top = (asked[0], grid.combinations.index(tuple(asked[1:]))), ranked.iloc[0]
     # Among very many setups the two searches may keep different ones, and the page has but one answer.
-    chosen.pop(own, None)
-    if top.meets_slo:
+    if not top.meets_slo:
+        chosen.pop(own, None)
+    elif question.has_load:
         cost = round(float(question.replica_costs[top.setup] * top.replicas), 9)
         chosen[own] = Choice(int(top.setup), int(top.replicas), cost, "ranked_by" in top)
-    is_unmet = np.array(
-        [
-            [(row, column) not in chosen for column in range(len(grid.combinations))]
-            for row in range(len(loads))
-        ]
-    )
+    is_unmet = np.ones((len(loads), len(grid.combinations)), bool)
+    for cell in chosen:
+        is_unmet[cell] = False
     with_more = {}
     if is_unmet.any() and not is_auto(replicas) and counts[-1] < MAX_REPLICAS:
         with_more = grid.choices(order, question.replica_costs, any_count[counts[-1] :], is_unmet)
 
     rows = _Rows(grounds, grid, judges, chosen | with_more)
     records = [
-        rows.of(
-            (load, combination),
-            [some[place] for some, place in zip(limits, places, strict=True)],
-            (load, combination) in chosen,
-        )
+        rows.of((load, combination), slos, meets_slo=(load, combination) in chosen)
         for load in range(len(loads))
-        for combination, places in enumerate(grid.combinations)
+        for combination, slos in enumerate(product(*limits))
     ]
     return WhatIf(loads, limits, asked, pd.DataFrame(records))
 
@@ -110,10 +109,8 @@ class _Rows:
     ) -> None:
         self._question, self._goal = grounds.question, grounds.goal
         self._grid, self._judges, self._chosen = grid, judges, chosen
-        self._cases, self._basis = (
-            shown_columns(self._question.candidates.cases),
-            Basis(self._question.posterior),
-        )
+        self._cases = shown_columns(self._question.candidates.cases)
+        self._basis = Basis(self._question.posterior)
         self._described, launcher = cache(self._describe), self._question.launcher
         self._command, self._warnings = cache(launcher.command), cache(launcher.warnings)
         # All at once for each setup, which is much quicker than cell by cell.
@@ -123,7 +120,7 @@ class _Rows:
         for setup, some in amounts.items():
             grid.points(setup, list(some))
 
-    def of(self, cell: _Cell, slos: list[SLO], meets_slo: bool) -> dict[str, Any]:
+    def of(self, cell: _Cell, slos: Sequence[SLO], *, meets_slo: bool) -> dict[str, Any]:
         """A choice that does not meet the question has more replicas than were asked for."""
         (load, combination), choice = cell, self._chosen.get(cell)
         judge = self._judges[load].asked(self._judges[load].demand, slos)
@@ -136,7 +133,9 @@ class _Rows:
         points = self._grid.points(choice.setup, judge.load(counts).amounts)
         chances = [float(point.chances[combination]) for point in points]
         p_slo, (case, rest) = chances[counts.index(choice.replicas)], self._described(choice, load)
-        decision = explanation.decision(pd.Series(case | {"p_slo": p_slo}), judge, self._goal, None)
+        decision = explanation.decision(
+            pd.Series(case | {"p_slo": p_slo}), judge, self._goal, self._question.price
+        )
         if not meets_slo:
             decision = f"{nothing} on as few replicas as were asked for, but more would do. {decision}"
         found = {"decision": decision, "replicas": choice.replicas, "cost": choice.cost, "p_slo": p_slo}
@@ -150,8 +149,6 @@ class _Rows:
         case = self._cases.iloc[choice.setup].to_dict() | {
             "replicas": choice.replicas,
             "cost": choice.cost,
-            "cost_unit": question.cost_unit,
-            "meets_slo": True,
             **{f"latency_s_{part}": value for part, value in point.latency.items()},
         }
         if choice.by_token:
