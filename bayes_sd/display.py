@@ -34,7 +34,7 @@ class View(NamedTuple):
             _folded("Details", _list([point for point in points if isinstance(point, Detail)])),
         ]
         if self.table is not None and (rows := len(self.table)):
-            table = self.table.to_html(index=False, border=0, na_rep="", float_format=_number)
+            table = self.table.to_html(index=False, border=0, na_rep="", float_format=number)
             parts.append(table if rows <= MOST_ROWS else _folded(f"{rows:,} rows", table))
         return f'<div class="{_PLAIN}">{"".join(parts)}</div>'
 
@@ -52,7 +52,7 @@ class Displayed:
         return self._view().html()
 
 
-def _number(value: float) -> str:
+def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 

@@ -17,23 +17,11 @@ import click
 from bayes_sd import __version__
 from bayes_sd.errors import BayesSDWarning, InputError
 
-# Command name -> module of this package that defines it as `command`.
-_COMMANDS = {
-    "demo": "demo",
-    "fit": "fit",
-    "summary": "summary",
-    "predict": "predict",
-    "recommend": "recommend",
-    "plan": "plan",
-    "compare": "compare",
-    "plot": "plot",
-    "report": "report",
-    "next": "next_",
-    "validate": "validate",
-    "import": "import_",
-    "measure": "measure",
-    "data": "data",
-}
+# Each is the `command` of the module with its name, or with an underscore added where Python has that name.
+_COMMANDS = (
+    *("demo", "fit", "summary", "predict", "recommend", "plan", "compare", "plot", "report", "next"),
+    *("validate", "import", "measure", "data"),
+)
 # A full disk, a quota, a limit on a file's size, and a terminal that has gone.
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
@@ -62,7 +50,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = import_module(f"bayes_sd.cli.{_COMMANDS[cmd_name]}").command
+        module = f"{cmd_name}_" if cmd_name in ("next", "import") else cmd_name
+        command: click.Command = import_module(f"bayes_sd.cli.{module}").command
         return command
 
     def main(self, *args: Any, **options: Any) -> Any:

@@ -54,7 +54,7 @@ def command(fits: tuple[str, ...], output_format: str, verbose: bool, **options:
 
 
 def _interval(median: float, lower: float, upper: float) -> str:
-    from bayes_sd.decisions.sentences import number
+    from bayes_sd.display import number
 
     if math.isinf(median):
         return "overload"

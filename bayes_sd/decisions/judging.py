@@ -1,4 +1,8 @@
-"""A setup under the user's demand, in the two views that a decision needs."""
+"""A setup under the user's demand.
+
+SLOs are judged on what is `promised`, which includes the noise of a new run. Speed is compared on what is
+`believed`, which leaves that noise out.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -141,7 +145,7 @@ class Judge:
             return Steady(self.predictor, curve_of(setup))
         curves = [curve_of(replace(setup, **mix)) for mix in profile.mixes]
         arrivals, rejected = self.open_load(np.empty(0)), self.demand.rejected.counted
-        return Replay(self.predictor, curves, profile, arrivals, self.shown_limit(setup), rejected)
+        return Replay(self.predictor, curves, profile, arrivals, self.client_limit(setup), rejected)
 
     def promised(self, setup: Setup, replicas: Sequence[int] | np.ndarray) -> Served:
         """A new server start and run, at the hard end of every range. SLOs are promised on this."""
@@ -176,7 +180,7 @@ class Judge:
         }
         return replace(curves[0], **mixed)
 
-    def shown_limit(self, setup: Setup) -> float:
+    def client_limit(self, setup: Setup) -> float:
         """The most requests/s that reached this deployment, if a client held some of its runs back."""
         return self.predictor.client_limits.get(setup.deployment.label, math.inf)
 
@@ -192,7 +196,7 @@ class Judge:
         excess = np.zeros(outcome.overloaded.shape)
         if outcome.overloaded.any():
             excess = np.where(outcome.overloaded, 1 + amounts / np.maximum(outcome.capacity, 1e-12), 0.0)
-        if isinstance(outcome, Outcome) and (limit := self.shown_limit(outcome.curve.setup)) < math.inf:
+        if isinstance(outcome, Outcome) and (limit := self.client_limit(outcome.curve.setup)) < math.inf:
             rates = amounts / outcome.metric("latency") if outcome.load.closed else amounts
             excess = np.maximum(excess, np.where(rates > limit, 1 + rates / limit, 0.0))
         return excess
@@ -232,7 +236,7 @@ class Judge:
         if isinstance(server, Replay):
             width = server.capacity
         else:
-            width = np.minimum(capacity(server.curve, self.demand.client_cap), self.shown_limit(setup))[None]
+            width = np.minimum(capacity(server.curve, self.demand.client_cap), self.client_limit(setup))[None]
         is_rough = self.draws == LEAST_DRAWS and len(width) == 1
         parts, steps = _ROUGH_SEARCH if is_rough else _EXACT_SEARCH
         low = np.zeros_like(width) if self.slos else width * (1 - 1e-9)

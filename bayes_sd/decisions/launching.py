@@ -70,7 +70,7 @@ class Launcher:
         # vLLM clips a tier to num_speculative_tokens without a word.
         setup = replace(setup, k=max(k for _, _, k in tiers)) if tiers else setup
         server, target = setup.server, setup.deployment
-        if not server.max_num_seqs and (limit := self._shown_limit(setup)):
+        if not server.max_num_seqs and (limit := self._inferred_max_num_seqs(setup)):
             server = replace(server, max_num_seqs=limit)
         # What the runs were served is a floor under any estimate of the cache.
         served = min(self._feasibility.served_tokens(setup), setup.request_tokens)
@@ -90,7 +90,7 @@ class Launcher:
         share, cache = self._feasibility.prefill_memory(prefill)
         return with_prefill(launch, plan(prefill, share=share, cache=max(cache, floor)))
 
-    def _shown_limit(self, setup: Setup) -> int | None:
+    def _inferred_max_num_seqs(self, setup: Setup) -> int | None:
         """A `max_num_seqs` below the default that the runs did not state, but that their queues show."""
         label = setup.deployment.label
         if label not in self._queued or (draws := self._posterior.limit("max_num_seqs", label)) is None:

@@ -11,7 +11,7 @@ from bayes_sd.decisions.judging import safe_rate
 MOST_WORKERS = 64
 _COUNTS = np.array([1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56, MOST_WORKERS])
 _PAIRS = np.array(list(product(_COUNTS, repeat=2)))
-# The smallest replicas that come this near to the most for each GPU.
+# A replica is balanced if its rate for each GPU is at least such a share of the best.
 _NEARLY = (0.85, 0.97)
 # Workers share their queue and their SLOs, which this leaves out, so pools are sized for loads on both sides.
 _LOAD_SHARES = (0.85, 1.0, 1.2)

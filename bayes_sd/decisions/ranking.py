@@ -23,7 +23,7 @@ _ROUGH_ERRORS = 3
 _MOST_POSSIBLE, _LEADERS = 160, 12
 # A trace takes longer to replay, so all these counts are divided by this.
 _FEWER_REPLAYS = 10
-# At most so many close calls get more draws, and then only whatever comes first.
+# After so many close calls have had more draws, only the first candidate still gets them.
 _MOST_CLOSE = 4
 _EXACT_AT_ONCE, ROUGH_AT_ONCE = 64, 160
 # A rival is told apart only if it is slower this surely, and typically by this much.
@@ -124,7 +124,7 @@ def _events(judge: Judge, outcome: Served) -> dict[str, np.ndarray]:
 
 
 def _contenders(rough: pd.DataFrame, goal: Goal, fewer: int) -> list[int]:
-    """What may turn out the cheapest safe choice, what won a draw, and the nearest of the rest."""
+    """The rows that may turn out the cheapest safe choice, that won a draw, or that lead the rough pass."""
     margin = _ROUGH_ERRORS * np.sqrt(goal.confidence * (1 - goal.confidence) / LEAST_DRAWS) + 1 / LEAST_DRAWS
     possible = rough[rough.p_slo >= goal.confidence - margin].sort_values(["cost", "risk"])
     for _, sure in possible[possible.p_slo >= min(goal.confidence + margin, 1)].head(1).iterrows():
@@ -168,7 +168,7 @@ def _draws(
 ) -> dict[str, np.ndarray]:
     """Each is choices × draws. Choices of one setup must stand together.
 
-    A rough pass saves time by believing what is promised.
+    To save time, a rough pass ranks by the promised times too, run-to-run noise included.
     """
     found: dict[str, list[np.ndarray]] = defaultdict(list)
     for together, counts in _pieces(setups, choices, rough=rough and not judge.replays):

@@ -10,6 +10,7 @@ from bayes_sd.decisions.candidates import Demand
 from bayes_sd.decisions.judging import Judge, Served
 from bayes_sd.decisions.prices import Price
 from bayes_sd.decisions.slo import SLO
+from bayes_sd.display import number
 from bayes_sd.servers.rows import pools_of
 
 # From these chances on, a claim is made plainly, or with "probably". Below both it is said to be open.
@@ -34,10 +35,6 @@ def chance(share: float) -> str:
 
 def share(value: float) -> str:
     return f"{value:.0%}" if value >= 0.01 else "under 1%"
-
-
-def number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def percent(share: float) -> str:

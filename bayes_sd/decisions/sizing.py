@@ -15,13 +15,14 @@ from bayes_sd.prediction.bands import quantiles
 MAX_REPLICAS = 10_000
 # So many setups get all the draws, and besides them the best few without speculation.
 _EXACT_SETUPS, _EXACT_PLAIN = 12, 2
-# The same where a trace is replayed, which takes longer; and so many close calls get more draws.
-_REPLAYED_SETUPS, _REPLAYED_PLAIN, _CLOSE_CALLS = 4, 1, 2
+# Fewer do where a trace is replayed, which takes longer.
+_REPLAYED_SETUPS, _REPLAYED_PLAIN = 4, 1
+_CLOSE_CALLS = 2  # that get further draws
 # The rough pass lowers the confidence by this much, since its few draws say little about a far quantile.
 ROUGH_MARGIN = 0.1
-# Of its capacity, at which a server counts as nearly idle.
+# A server counts as nearly idle at this share of its capacity.
 _IDLE_SHARE = 0.02
-_EXACT_IDLE = 8
+_EXACT_IDLE = 8  # setups that get all the draws when nothing meets the SLOs
 
 
 def kind_of(setup: Setup) -> tuple[str, bool, bool]:

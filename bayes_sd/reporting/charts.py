@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import pandas as pd
 
-from bayes_sd.decisions.sentences import number, percent
+from bayes_sd.decisions.sentences import percent
+from bayes_sd.display import number
 from bayes_sd.errors import warn
 from bayes_sd.model.findings import USED
 from bayes_sd.reporting.axes import finite, linear_axis, log_axis
@@ -29,7 +30,7 @@ from bayes_sd.reporting.wording import DESCRIBING, describe, load_label, name_an
 
 _BAND = ["median", "lower", "upper"]
 _DRAFTING = ("method", "drafter", "drafter_params_b", "alpha")
-# What runs of one series measure anew each time.
+# These differ between the runs of one series, so they must not split it.
 _MEASURED = ("acceptance_length", "acceptance_by_position")
 _PHASE_COLOURS = {"prefill": "#56b4e9", "draft": "#e69f00", "verify": "#009e73", "queue": "#c4c8cd"}
 _MOST_ROWS = 40
@@ -137,9 +138,8 @@ def frontier_chart(table: pd.DataFrame, prob: float) -> Chart:
             speeds, is_dashed = line.tokens_per_user.to_numpy(), not drafts and len(on) > 0
             median, lower, upper = line[_BAND].to_numpy().T
             series.append(Series("band", *key, speeds, median, lower, upper, is_dashed))
-            series += [Series("points", *key, runs.tokens_per_user.to_numpy(), runs.measured.to_numpy())] * (
-                len(runs) > 0
-            )
+            if len(runs):
+                series.append(Series("points", *key, *runs[["tokens_per_user", "measured"]].to_numpy().T))
     top = finite([*np.minimum(table.upper, 1.5 * table["median"]), *table.measured]).max()
     x = linear_axis("Tokens/s for each user (1 / mean TPOT)", table.tokens_per_user.max())
     caption = (
@@ -189,10 +189,8 @@ def costs_chart(table: pd.DataFrame, prob: float) -> Chart:
     styles: dict[str, Style] = {LINE: "band", MEASURED: "intervals", UNMEASURED: "open intervals"}
     panels = []
     for quantity in COSTS:
-        rows, whose = (
-            table[table.quantity == quantity],
-            "Drafter's" if "draft" in quantity else "Target's active",
-        )
+        rows = table[table.quantity == quantity]
+        whose = "Drafter's" if "draft" in quantity else "Target's active"
         if rows.empty:
             continue
         if not rows.size_b.any():  # A look-up drafter has no size.

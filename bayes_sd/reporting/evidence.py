@@ -16,7 +16,7 @@ from bayes_sd.prediction.outcome import Predictor
 from bayes_sd.reporting.tables import measured_values
 from bayes_sd.reporting.wording import describe
 
-# Of more runs, an even spread is counted.
+# With more runs than this, only an even spread of them is checked against its bands.
 _MOST_RUNS = 200
 _FLAGGED = "flagged"
 _FATES = {

@@ -34,7 +34,7 @@ from bayes_sd.runs import to_csv_text
 
 # `recommend` searches the other columns by itself.
 _UNSEARCHED = ("model", "precision", "workload", "input_tokens", "output_tokens", "alpha")
-# Of the runs set aside, and of the candidates in the download, so that the file stays small.
+# So that the file stays small, it lists only so many unusual runs, and holds only so many candidates.
 _ROWS_SHOWN, _ROWS_SAVED = 200, 2_000
 
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from bayes_sd.decisions.sentences import number, settings
+from bayes_sd.decisions.sentences import settings
+from bayes_sd.display import number
 from bayes_sd.model.measured_range import SPEED_SETTINGS
 
 _PHRASES = {

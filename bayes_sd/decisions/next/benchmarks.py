@@ -21,7 +21,7 @@ _MOST_OVERLOAD = 0.02
 _BATCH_NOISE, _LEAST_NOISE = 0.06, 0.01
 # Closed loops go up to twice this quantile of the batch cap, so that one of them surely meets it.
 _HIGH_CAP = 0.9
-# Of the rate that the decision is about.
+# Poisson runs are offered at these shares of the rate that the decision is about.
 _RATE_SHARES = (0.5, 1)
 # An overload counts as so many times the latency of a full batch.
 _OVERLOAD_LATENCY = 10

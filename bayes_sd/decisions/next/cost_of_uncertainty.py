@@ -17,7 +17,7 @@ from bayes_sd.prediction.bands import shown_columns
 
 # Beside today's choice, so many of the setups that win most draws are weighed.
 _RIVALS = 5
-# Of the expected regret, and the runs in a set, as `next` has them by default.
+# The defaults of `next`.
 _TOLERANCE, _RUNS = 0.01, 4
 
 

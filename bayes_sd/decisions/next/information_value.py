@@ -16,13 +16,13 @@ from bayes_sd.decisions.risk import regret
 
 # The least chance of a promise afterwards that makes runs worth suggesting.
 WORTH_PROVING = 0.05
-# Of the tolerance: what a set of runs must take off the expected regret.
+# A set of runs must take this share of the tolerance off the expected regret.
 _LEAST_GAIN = 0.2
 # A margin, in standard deviations, that no result can overturn.
 _CERTAIN = 40.0
 # Only this many of the benchmarks that explain most, for each kind of uncertainty, are played through.
 _SHORTLIST = 20
-# The directions that hold nearly all of the signal, the rows that find each, and the draws that each needs.
+# `at_best` keeps so many principal components. It finds each from so many rows, and needs draws for each.
 _DIRECTIONS, _ROWS_FOR_EACH, _DRAWS_FOR_EACH = 40, 10, 20
 # A draw that decides its own regression would otherwise be divided by zero.
 _MOST_LEVERAGE = 0.99

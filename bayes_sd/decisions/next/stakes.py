@@ -15,7 +15,7 @@ from bayes_sd.prediction.bands import quantiles
 
 _MOST_SETUPS, _MOST_OPTIONS = 24, 96
 _NEED_LEVELS = [0.02, 0.15, 0.35, 0.55, 0.75, 0.9, 0.97]
-# Bad results call for more than the highest of those. With no count near it, they would look far dearer.
+# Bad results call for more replicas than the highest of those quantiles, and must find a count nearby.
 _BEYOND_NEEDS = np.array([1.08, 1.2, 1.4])
 # A choice made under uncertainty takes more replicas than the draw needs, so each count gets this share of
 # its setup's wins.
@@ -62,7 +62,7 @@ def stakes_of(judge: Judge, setups: list[Setup], options: pd.DataFrame, goal: Go
         else:
             # The promise is only to keep up.
             pressure[rows] = promised.load.amounts[:, None] / np.minimum(
-                promised.capacity, judge.shown_limit(setups[index])
+                promised.capacity, judge.client_limit(setups[index])
             )
     # A close call was settled on more draws, and today's choice must be the one that `recommend` makes.
     chances = (pressure <= 1).mean(axis=1)

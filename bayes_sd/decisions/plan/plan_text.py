@@ -4,7 +4,8 @@ import pandas as pd
 
 from bayes_sd.decisions import sentences
 from bayes_sd.decisions.question import Question
-from bayes_sd.decisions.sentences import amount, money, number
+from bayes_sd.decisions.sentences import amount, money
+from bayes_sd.display import number
 from bayes_sd.errors import Detail
 
 

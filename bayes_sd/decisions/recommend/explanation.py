@@ -20,7 +20,6 @@ from bayes_sd.decisions.sentences import (
     chance,
     hedged,
     money,
-    number,
     percent,
     promise,
     seconds,
@@ -30,6 +29,7 @@ from bayes_sd.decisions.sentences import (
 )
 from bayes_sd.decisions.sizing import MAX_REPLICAS
 from bayes_sd.decisions.slo import SLO
+from bayes_sd.display import number
 from bayes_sd.errors import Detail
 from bayes_sd.model.findings import CLIENT_LIMIT
 from bayes_sd.model.setups import Setup

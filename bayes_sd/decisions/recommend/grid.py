@@ -20,7 +20,7 @@ from bayes_sd.prediction.bands import band, quantiles
 
 # Past this many setups, a rough pass keeps those that come nearest to winning somewhere.
 MOST_SETUPS = 32
-# Of a setup's capacity: the loads of the rough pass, and those at which the search starts.
+# As shares of a setup's capacity: the loads of the rough pass, and those at which the search starts.
 _ROUGH_SHARES, _FIRST_SHARES = np.geomspace(0.005, 1, 48), np.array([0.03, 0.15, 0.4, 0.7])
 _PROBES, _AT_ONCE = 6, 32
 

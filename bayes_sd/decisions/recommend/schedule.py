@@ -21,8 +21,7 @@ _MOST_TIERS = 4
 _PRICE_OF_A_TIER = 0.08
 # The batch swings from step to step, so a narrower tier than one doubling would hardly be in force.
 _LEAST_SIZES = 2
-# Of the interval in which the safe rate is looked for.
-_HALVINGS = 10
+_HALVINGS = 10  # in the search for the safe rate
 
 
 def best_tiers(judge: Judge, setup: Setup, ks: Sequence[int]) -> list[Tier]:
