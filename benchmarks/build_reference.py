@@ -30,7 +30,7 @@ SETS = (
     *("inferencex-long", "cloudrift", "dgx-spark", "gpustack", "atom", "disaggregated"),
 )
 OF_INFERENCEMAX = ("inferencemax-more", "disaggregated")
-DRAWS, KEPT_DRAWS = 1750, 250  # of each chain
+DRAWS, KEPT_DRAWS = 2750, 250  # of each chain
 # More runs of one deployment say little more about what deployments share.
 MOST_RUNS = 60
 # Your servers are a source that the reference has not seen.

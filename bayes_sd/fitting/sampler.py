@@ -48,6 +48,7 @@ def sample(
 ) -> Sample:
     """`added` is as `Density` takes it."""
     so_far: list[_Draws] = []
+    was_apart = False
     for effort in efforts:
         count, seeds = draws * effort.length, rng.integers(2**32, size=effort.chains).tolist()
         if progress:
@@ -62,10 +63,12 @@ def sample(
             )
         found = _judged(model, *_joined(so_far, 1), max(draws, _USUAL_DRAWS))
         is_hopeless = effort.chains * draws * sum(one.length for one in efforts) < LEAST_ESS
-        if found.verdict.passed or found.verdict.rhat > _HOPELESS_RHAT or is_hopeless:
+        is_apart = found.verdict.rhat > _HOPELESS_RHAT
+        if found.verdict.passed or is_hopeless or (is_apart and was_apart):
             break
-        if found.verdict.divergences:  # such draws may be biased, and the next effort takes smaller steps
-            so_far = []
+        # Such draws may be biased. One chain may have stuck in a far tail, but twice suggests two modes.
+        if found.verdict.divergences or is_apart:
+            so_far, was_apart = [], was_apart or is_apart
     return found
 
 

@@ -23,6 +23,14 @@ def batch_seen(in_flight: Array, gaps: Array) -> Array:
     return np.maximum(in_flight + np.minimum(gaps, 1.0) + (1 / shape - 1) * overlap, 1.0)
 
 
+def further_prompts(in_flight: Array, gaps: Array) -> Array:
+    """How many more prefills than its batch a request of an open loop sits through.
+
+    Evenly spaced, it meets its own and the whole part of λ·L others: on average half a prompt more than λ·L.
+    """
+    return np.maximum(1 - gaps, 0.0) * np.clip(in_flight - 1, 0.0, 0.5)
+
+
 def in_flight_at(batch: np.ndarray, gaps: float) -> np.ndarray:
     """The inverse of `batch_seen`."""
     if gaps <= 1:

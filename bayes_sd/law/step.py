@@ -39,7 +39,7 @@ class Serving(NamedTuple):
     recurrent_layers: Array
     width: Array
     latent: Array
-    quantised: Array
+    sparse: Array  # each token chooses the part of the cache that it attends to
     converts: Array  # its weights are widened before they are multiplied
     dense_params: Array
     dense_bytes: Array
@@ -75,14 +75,12 @@ class Step:
     def __init__(self, constants: Any, serving: Serving) -> None:
         self._c, self._s = constants, serving
         physics, s = constants.physics, serving
-        narrowing = physics.narrow ** np.log2(s.peak / s.wide_peak)
         self._knee = np.where(s.has_knee, physics.knee, 1.0)
-        self._flop = physics.matmul * narrowing * np.where(s.converts, physics.converted, 1.0) / s.peak
+        self._flop = physics.matmul * np.where(s.converts, physics.converted, 1.0) / s.peak
         verify = constants.c1_verify
         layer = (
             verify.overhead
             + verify.routing * (s.expert_share > 0)
-            + verify.quantised * s.quantised
             + verify.latent * s.latent
             + np.log2(s.tensor_parallel) * np.where(s.pcie, verify.network_pcie, verify.network)
             + verify.all_to_all * (s.data_parallel > 1)
@@ -121,7 +119,6 @@ class Step:
         prompts = others * s.uncached
         prompt = steps / others * prefill(prompts / s.data_parallel / on_a_rank, prompts / steps)
 
-        block = s.block_passes * (c.c1_round.block + self._drafter_pass())
         drafting = s.passes * (self._drafter(requests) - self._drafter(1.0))
         drafting += s.block_passes * (self._drafter(requests * np.maximum(s.k, 1)) - self._drafter(1.0))
         handover = (s.sent_bytes > 0) * c.c1_prefill.handover + s.sent_bytes * c.c1_prefill.transfer
@@ -131,9 +128,9 @@ class Step:
             c2_prompt=stepping * prompt,
             c1_verify=self._overhead + lone + launching,
             c1_expert=experts,
-            c2_decode=decoding - lone + requests * (c.c2_decode.overhead + c.c2_decode.layers * s.layers),
+            c2_decode=decoding - lone + requests * c.c2_decode.overhead,
             c2_context=requests * reading,
-            c1_round=s.has_drafter * c.c1_round.overhead + block,
+            c1_round=s.has_drafter * c.c1_round.overhead + s.block_passes * self._drafter_pass(),
             c1_draft=s.passes * self._drafter_pass() + s.k * c.c1_draft.token,
             c2_round=s.has_drafter * requests * c.c2_round.overhead,
             c2_draft=verifying - decoding + drafting + requests * s.verified * c.c2_draft.overhead,
@@ -179,9 +176,10 @@ class Step:
     def _attention(self, tokens: Array) -> Array:
         """For one request with so many new tokens. A recurrent layer writes a state for each."""
         c, s = self._c.c2_context, self._s
-        read = c.memory * s.cache_bytes / s.bandwidth
+        read = c.memory * (1 + c.again * (tokens - 1)) * s.cache_bytes / s.bandwidth
+        choosing = c.choosing * s.sparse * tokens * s.layers
         compute = c.compute * tokens * s.cache_flops / (s.wide_peak * s.tensor_parallel)
-        return read + compute + c.state * (1 + tokens) * s.state_bytes / s.bandwidth
+        return read + choosing + compute + c.state * (1 + tokens) * s.state_bytes / s.bandwidth
 
     def _drafter(self, tokens: Array) -> Array:
         c, s = self._c, self._s

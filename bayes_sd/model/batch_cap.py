@@ -23,9 +23,9 @@ _MOST_SEQUENCES = 2048.0
 _DRAFTER_RESERVE = 1e9
 # What people set by hand.
 _ANY_TOKENS, _ANY_SEQUENCES = (2e3, 5e7), (4, _MOST_SEQUENCES)
-# Doubts as a scale of the logarithm: of a cap that a queue shows, and of a logged cache size.
-_SEEN_DOUBT, _STATED_DOUBT = 0.06, 0.02
-_DOUBT_TAILS = 8
+# The scales of two logarithms: of a cap that a queue shows, and of a logged cache size.
+_SEEN_SD, _STATED_SD = 0.06, 0.02
+_TAILS = 8
 # Runs of one server share whatever makes the running batch a poor measure of the cap.
 _INDEPENDENT_RUNS = 6
 # Evenly spread runs that stand for the rest, and the fullest ones that put a floor under the cap.
@@ -48,7 +48,7 @@ class Limits(NamedTuple):
 def batch_cap(setup: Setup, limits: Limits, token_budget: float = 0.0) -> np.ndarray:
     """`token_budget` is what the deployment's runs needed, if that is more than the setup's own."""
     return np.minimum(
-        cache_cap(setup, limits), scheduler_cap(setup, limits, setup.rough_rounds, token_budget)
+        cache_cap(setup, limits), scheduler_cap(setup, limits, setup.rough_rounds, token_budget)[0]
     )
 
 
@@ -63,7 +63,8 @@ def cache_cap(setup: Setup, limits: Limits, shared: memory.Amount = RULES.shared
 
 def scheduler_cap(
     setup: Setup, limits: Limits, rounds: memory.Amount, token_budget: float = 0.0
-) -> np.ndarray:
+) -> tuple[np.ndarray, np.ndarray]:
+    """With whether the token budget sets it, and not `max_num_seqs`."""
     server = setup.server
     sequences = (
         np.full_like(limits.max_num_seqs, server.max_num_seqs) if server.max_num_seqs else limits.max_num_seqs
@@ -73,7 +74,8 @@ def scheduler_cap(
     sustained = budget_batch(
         max(server.token_budget, token_budget), setup.uncached * (not server.pools), rounds, setup.k
     )
-    return _of_all_ranks(setup, np.where(is_bound, np.minimum(sequences, sustained), sequences))
+    by_budget = is_bound & (sustained < sequences)
+    return _of_all_ranks(setup, np.where(by_budget, sustained, sequences)), by_budget
 
 
 def _of_all_ranks(setup: Setup, each: np.ndarray) -> np.ndarray:
@@ -209,7 +211,7 @@ def _likelihood(setups: list[Setup], screened: pd.DataFrame) -> Callable[[Limits
 
     def near(ratio: memory.Amount, sd: float) -> np.ndarray:
         distance = np.log(np.maximum(ratio, np.finfo(float).eps)) / sd
-        return -(_DOUBT_TAILS + 1) / 2 * np.log1p(distance**2 / _DOUBT_TAILS)
+        return -(_TAILS + 1) / 2 * np.log1p(distance**2 / _TAILS)
 
     def few(rows: np.ndarray) -> list[tuple[int, float]]:
         chosen = rows[:: max(len(rows) // _RUNS_WEIGHED, 1)]
@@ -224,13 +226,13 @@ def _likelihood(setups: list[Setup], screened: pd.DataFrame) -> Callable[[Limits
     def log_likelihood(limits: Limits) -> np.ndarray:
         total = np.zeros(len(limits.kv_tokens))
         for row, weight in few(np.flatnonzero(at_cap)):
-            total += weight * near(batch_cap(setups[row], limits, budgets[row]) / running[row], _SEEN_DOUBT)
+            total += weight * near(batch_cap(setups[row], limits, budgets[row]) / running[row], _SEEN_SD)
         for row, weight in stated:
             expected = _left_for_requests(setups[row], limits.kv_tokens)
-            total += weight * near(expected / cache_bytes(setups[row], 0.0), _STATED_DOUBT)
+            total += weight * near(expected / cache_bytes(setups[row], 0.0), _STATED_SD)
         for row in fullest:
             total += log_ndtr(
-                np.log(batch_cap(setups[row], limits, budgets[row]) / running[row]) / (_SEEN_DOUBT / 2)
+                np.log(batch_cap(setups[row], limits, budgets[row]) / running[row]) / (_SEEN_SD / 2)
             )
         return total
 

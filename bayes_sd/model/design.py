@@ -157,7 +157,7 @@ def build_design(
         "curve_basis": curve_basis(np.array(coords["position"])),
         "positions": np.array(coords["position"], dtype=float),
         "looks_up": np.array([setup.looks_up for setup in acceptance.workloads.values()], dtype=float),
-        "speed_sd": np.array(priors.median("variation.speed")),
+        "speeds": np.array([hierarchy.speeds(target) for target in targets.values()]),
         "own_noise_sd": np.array(priors.median("noise.variation")),
         "position_sd": np.array(priors.median("acceptance.position_variation")),
         "acceptance_noise_mean": np.array(priors.normal("noise.acceptance")[0]),
@@ -242,9 +242,7 @@ def _at_runs(
     crowd = crowding(gaps, in_flight / (rough + 1), screened.prompt_cv.to_numpy())
     if ranks.any():  # the wait for a separate pool, in prefills
         wait = wait_behind(screened.prefilling.to_numpy(), ideal.pool_service(setups), np.maximum(ranks, 1))
-        crowd = crowd._replace(
-            neighbours=crowd.neighbours + wait / np.add(*here)[:, COSTS.index("c2_prompt")]
-        )
+        crowd = crowd._replace(neighbours=crowd.neighbours + wait)
     return {
         **rounds,
         "limit": limit,
@@ -256,6 +254,7 @@ def _at_runs(
         "decoded": np.array([setup.decoded for setup in setups]),
         "batch": batch,
         "prompts": ideal.prompts(setups, batch),
+        "further_prompts": ideal.further_prompts(in_flight, gaps) * (runs.arrivals != "closed").to_numpy(),
         "prefills_apart": ranks > 0,
         "in_flight": in_flight,
         "starts_together": (runs.arrivals == "closed").to_numpy() & (ranks == 0),

@@ -13,12 +13,13 @@ from bayes_sd.model.design import Design, levels_of
 from bayes_sd.model.hierarchy import COLUMNS, GROUPS
 from bayes_sd.model.ideal import totals
 from bayes_sd.model.likelihood import OBSERVED, at_runs, or_else
-from bayes_sd.model.priors import COST_TAILS, NOISE_TAILS, SPEED_TAILS
+from bayes_sd.model.priors import COST_TAILS, NOISE_TAILS
 from bayes_sd.model.regression import acceptance_coordinates, noise_weights, slowdown_coordinates
-from bayes_sd.model.transform import PartlyCentred, Regressed, marked
+from bayes_sd.model.transform import Regressed, Shifted, marked
 
 
 def model_of(design: Design) -> pm.Model:
+    coordinates, speeds = slowdown_coordinates(design)
     with pm.Model(coords=design.coords, check_bounds=False) as model:
         data = {name: pm.Data(name, array) for name, array in design.data.items()} | marked(design.structure)
 
@@ -27,13 +28,17 @@ def model_of(design: Design) -> pm.Model:
             mean, sd = data[f"{group}_mean"], data[f"{group}_sd"]
             return pm.Normal(f"{group}_effect", mean, sd, dims=(levels_of(group), COLUMNS[group]))
 
-        # A deployment's log slowdowns: what all share, its groups such as its GPU, and its own speed.
+        # A deployment's own speed is near 0 as a rule, but a few are far slower.
+        share, mean, sd = (data["speeds"][..., column].reshape((-1, 2)) for column in range(3))
+        start = Shifted("speed", offset=speeds)
+        speed = pm.NormalMixture("deployment_speed", share, mean, sd, dims="deployment", transform=start)
+
+        # Its log slowdowns: what all share, its groups such as its GPU, and that speed.
         groups = data["in_groups"] @ pt.concatenate([effect(group) for group in GROUPS]) @ data["moves"]
-        speed = pm.StudentT("deployment_speed", SPEED_TAILS, sigma=data["speed_sd"], dims="deployment")
         pooled = data["in_shared"] @ effect("shared") + groups + speed[:, None] * data["is_cost"]
         by_method = or_else(pt, effect("method").ravel(), 0.0)
         expected = pooled.ravel()[data["cell_place"]] + by_method[data["cell_method"]]
-        transform = Regressed("slowdown", slowdown_coordinates(design))
+        transform = Regressed("slowdown", coordinates)
         pm.StudentT(
             "log_slowdown",
             COST_TAILS,
@@ -55,7 +60,7 @@ def model_of(design: Design) -> pm.Model:
         )
 
         # Noise between runs, and the errors that all runs of one server start share.
-        usual, transform = data["in_noise"] @ effect("noise"), PartlyCentred("noise", noise_weights(design))
+        usual, transform = data["in_noise"] @ effect("noise"), Shifted("noise", share=noise_weights(design))
         pm.Normal(
             "log_noise",
             usual,

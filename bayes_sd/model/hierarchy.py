@@ -29,7 +29,7 @@ DELAYS = Delays._fields
 TERMS = (*COSTS, *DELAYS, "saturation", *BENDS)
 # What a group has an effect on, and the terms that each of those moves.
 MOVES = {EVERY: COSTS, **{name: (name,) for name in TARGET_COSTS}, "drafting": DRAFT_COSTS, "waiting": DELAYS}
-GROUPS = ("vendor", "hardware", "model", "family", "engine", "source", "variant")
+GROUPS = ("hardware", "model", "family", "engine", "source", "variant")
 NOISES = ("run", "ttft")
 # The coefficients of an acceptance curve. `hit` is for the share of steps in which a look-up finds a draft.
 SHAPES = ("first", "early", "late", "hit")
@@ -72,7 +72,6 @@ class Hierarchy:
         settings = (_LAYOUTS.get(name, f"{name}={value}") for name, value in target.variant if name != SOURCE)
         found = [
             Member("shared", EVERY),
-            *[Member("vendor", target.vendor.upper())] * bool(target.vendor),
             Member("hardware", target.hardware, is_novel=target.memory_bytes is None),
             Member("model", target.model),
             Member("family", family),
@@ -114,6 +113,13 @@ class Hierarchy:
         if group == "shared" and column not in COSTS:
             return 0.0, priors.median("bend.shared")
         return 0.0, priors.median(f"variation.{group}") * self._looseness(column)
+
+    def speeds(self, target: Deployment) -> list[tuple[float, float, float]]:
+        """The share, mean and standard deviation of a deployment's own speed, if it is usual and if odd."""
+        share, usual = self.priors.median("odd_servers.share"), (0.0, self.priors.median("variation.speed"))
+        # Outside the catalogue, the hardware's own effect already allows any speed.
+        odd = usual if target.memory_bytes is None else self.priors.normal("odd_servers.speed")
+        return [(1 - share, *usual), (share, *odd)]
 
     def own_sd(self, term: str, target: Deployment) -> float:
         """The scale of a log slowdown around what the deployment's groups give."""

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayes_sd.law.latency import COSTS, PHASES, TARGET_COSTS, Array, Costs, expert_coverage
+from bayes_sd.law.load import further_prompts
 from bayes_sd.law.step import Serving, Step
 from bayes_sd.model.priors import Priors
 from bayes_sd.model.serving import serving_of
@@ -71,9 +72,14 @@ class Ideal:
         stages = [setup.server.pipeline_parallel if self.law == "step" else 1 for setup in setups]
         return np.maximum(batch / np.array(stages) * [not setup.server.pools for setup in setups], 1.0)
 
+    def further_prompts(self, in_flight: Array, gaps: Array) -> Array:
+        """The paper's law has none."""
+        return further_prompts(in_flight, gaps) * (self.law == "step")
+
     def pool_service(self, setups: Sequence[Setup]) -> np.ndarray:
-        """The seconds for which a prompt holds one rank of a busy prefill pool."""
-        return self._step(setups, [0.0] * len(setups), prefilling=True).prefill_only()[0]
+        """For how long a prompt holds one rank of a busy prefill pool, in prefills of an idle one."""
+        step = self._step(setups, [0.0] * len(setups), prefilling=True)
+        return (step.prefill_only() / step.costs(1.0, 0.0).c2_prompt)[0]
 
     def quoted(self, setup: Setup) -> Seconds:
         """In the `UNITS`, at the setup's lengths."""

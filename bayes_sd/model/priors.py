@@ -17,10 +17,8 @@ from bayes_sd.errors import InputError
 from bayes_sd.files import MODELS_DIR, read_toml
 from bayes_sd.runs.columns import canonical_value
 
-# Degrees of freedom of the Student-t's. The heavier a tail, the sooner that part takes the blame for a
-# surprise:
-# first the whole deployment's speed, then one run, and then one cost.
-SPEED_TAILS, NOISE_TAILS, COST_TAILS = 3, 4, 6
+# Degrees of freedom of the Student-t's. A surprise is sooner one run's fluke than one cost's.
+NOISE_TAILS, COST_TAILS = 4, 12
 
 
 class Method(NamedTuple):

@@ -15,7 +15,7 @@ from bayes_sd.model.hierarchy import DELAYS, EVERY, GROUPS
 from bayes_sd.model.likelihood import acceptance_at_runs, at_runs
 from bayes_sd.model.priors import NOISE_TAILS
 
-_ITERATIONS, _NUDGE, _LARGEST_STEP = 14, 1e-5, 1.0
+_ITERATIONS, _EARLY, _NUDGE, _LARGEST_STEP = 14, 7, 1e-5, 1.0
 _PRIOR_RUNS = 4  # what the usual noise is worth against the residuals
 _FITTED_RUNS = 4  # of a deployment go to its costs, and say nothing of its noise
 _LEAST_ALIKE = 0.6  # the cosine between two costs' effects on the runs, for them to be a pair
@@ -37,7 +37,8 @@ class _Problem(NamedTuple):
     level: np.ndarray  # and their weight in the one effect that moves the whole block
 
 
-def slowdown_coordinates(design: Design) -> dict[str, np.ndarray]:
+def slowdown_coordinates(design: Design) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """With each deployment's own speed at their centre."""
     data, coords = design.arrays, design.coords
     acceptance = _acceptance_problem(design)
     others = {
@@ -61,7 +62,8 @@ def slowdown_coordinates(design: Design) -> dict[str, np.ndarray]:
     is_level = (np.array(coords["cost"]) == EVERY)[:, None]
     level = pooled("sd", 2, data["moves"] * is_level)[1]
     kind = np.repeat([0, 1], [len(data["batch"]), len(data["timed"])])
-    return _coordinates(
+    mean = pooled("mean", 1, data["moves"])[0]
+    found = _coordinates(
         _Problem(
             residuals,
             row_block=np.concatenate([data["run_deployment"], data["run_deployment"][data["timed"]]]),
@@ -69,13 +71,15 @@ def slowdown_coordinates(design: Design) -> dict[str, np.ndarray]:
             usual_sd=data["usual_noise"][kind],
             known_sd=np.concatenate([data["latency_sd"], data["ttft_sd"]]),
             block=data["cell_deployment"],
-            mean=pooled("mean", 1, data["moves"])[0],
+            mean=mean,
             own_sd=data["own_sd"],
             pooled_sd=np.sqrt(pooled("sd", 2, data["moves"] * ~is_level)[0]),
             level=np.sqrt(level),
         ),
         is_summed=np.array([cell.term in (*COSTS, *DELAYS) for cell in design.cells]),
     )
+    away = pd.Series(found["centre"] - mean)[level > 0]
+    return found, away.groupby(data["cell_deployment"][level > 0]).median().to_numpy()
 
 
 def noise_weights(design: Design) -> np.ndarray:
@@ -133,25 +137,30 @@ def _centre(problem: _Problem) -> tuple[np.ndarray, list[tuple[np.ndarray, np.nd
     groups = pd.factorize(2 * problem.row_block + problem.row_kind)[0]
     centre = problem.mean.copy()
     found: list[tuple[np.ndarray, ...]] = []
-    for _ in range(_ITERATIONS if blocks else 0):
-        misses = problem.residuals(centre)
+    for iteration in range(_ITERATIONS if blocks else 0):
+        errors = problem.residuals(centre)
         # Blocks share no observation, so one nudge serves them all.
         nudged = [problem.residuals(centre + _NUDGE * (place == at)) for at in range(place.max() + 1)]
-        slopes = (misses - np.array(nudged)).T / _NUDGE
-        size = np.abs(misses) / np.hypot(problem.usual_sd, problem.known_sd) / 0.7
+        slopes = (errors - np.array(nudged)).T / _NUDGE
+        size = np.abs(errors) / np.hypot(problem.usual_sd, problem.known_sd) / 0.7
         count = np.bincount(groups)[groups]
         noise = pd.Series(size).groupby(groups).transform("median").to_numpy()
-        noise = np.sqrt((count * noise**2 + _PRIOR_RUNS) / (count + _PRIOR_RUNS))
+        # At first a block follows its runs however far they are, or all of them would pass for outliers.
+        is_early = iteration < _EARLY
+        if is_early:
+            errors_in_noise, noise = errors / np.maximum(noise, 1.0), 1.0
+        else:
+            errors_in_noise, noise = errors, np.sqrt((count * noise**2 + _PRIOR_RUNS) / (count + _PRIOR_RUNS))
         variance = (noise * problem.usual_sd) ** 2 + problem.known_sd**2
-        weights = (NOISE_TAILS + 1) / (NOISE_TAILS * variance + np.maximum(misses**2, variance))
+        weights = (NOISE_TAILS + 1) / (NOISE_TAILS * variance + np.maximum(errors_in_noise**2, variance))
         found = []
         for block, own in blocks:
             slope, weight = slopes[rows[block], : len(own)], weights[rows[block]]
-            precision, gradient = slope.T * weight @ slope, slope.T * weight @ misses[rows[block]]
+            precision, gradient = slope.T * weight @ slope, slope.T * weight @ errors[rows[block]]
             found.append((own, precision, gradient, centre[own]))
             away, is_moved = centre[own] - problem.mean[own], problem.level[own] > 0
             # A heavy tail lets the whole block go as far as its runs want.
-            level = np.hypot(problem.level[own], is_moved * np.median(away[is_moved]))
+            level = np.hypot(problem.level[own], is_moved * (1.0 if is_early else np.median(away[is_moved])))
             apart = np.diag(problem.own_sd[own] ** 2 + problem.pooled_sd[own] ** 2)
             prior = np.linalg.inv(apart + np.outer(level, level))
             step = np.linalg.solve(precision + prior, gradient - prior @ away)

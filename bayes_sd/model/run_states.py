@@ -22,7 +22,7 @@ from bayes_sd.model.thresholds import RULES
 _LEAST_CV = 0.08
 _CVS, _TAILS = np.append(0.0, np.geomspace(0.04, 3.0, 100)), np.linspace(0, 1, 7)
 _UNKNOWN_TAIL = 0.5
-_TAIL_PULL = 0.02  # a miss of the log percentiles that is worth a tail at either end
+_TAIL_PULL = 0.02  # a residual of the log percentiles that is worth a tail at either end
 _LEAST_DECODING = 0.3  # share of the latency; below it, the outputs' lengths hardly show
 _RUNS_WEIGHED = 40  # of each workload, evenly spread
 
@@ -121,16 +121,16 @@ def _output_spread(runs: pd.DataFrame, state: State) -> tuple[float, float]:
         np.where(has_mean, mean, middle),
         runs.latency_s.fillna(runs.latency_p50_s).to_numpy(),
     )
-    misses = [runs.latency_sd_s.to_numpy() / runs.latency_s.to_numpy() - tails.deviation(parts) / mean]
+    residuals = [runs.latency_sd_s.to_numpy() / runs.latency_s.to_numpy() - tails.deviation(parts) / mean]
     with np.errstate(divide="ignore", invalid="ignore"):
         for percentile in PERCENTILES[1:]:
             expected = mean + tails.upper_excess(parts, level_in(percentile, requests_of(runs)), plain)
-            misses.append(
+            residuals.append(
                 np.log(runs[f"latency_p{percentile}_s"].to_numpy() / seen_centre * centre / expected)
             )
-    squares = np.where(np.isfinite(misses), np.square(misses), 0.0).sum(axis=0)
+    squares = np.where(np.isfinite(residuals), np.square(residuals), 0.0).sum(axis=0)
     best = (squares + (2 * _TAIL_PULL * (tail - _UNKNOWN_TAIL)) ** 2).argmin(axis=0)
-    says = np.isfinite(misses).any(axis=(0, 1)) & (state.mean("tpot") > _LEAST_DECODING * mean)
+    says = np.isfinite(residuals).any(axis=(0, 1)) & (state.mean("tpot") > _LEAST_DECODING * mean)
     if not says.any():
         return np.nan, _UNKNOWN_TAIL
     each = cv[best, np.arange(len(runs))][says]

@@ -66,7 +66,7 @@ def serving_of(setup: Setup, token_budget: float = 0.0, *, prefilling: bool = Fa
         recurrent_layers=llm.recurrent_layers,
         width=target.width,
         latent=llm.latent,
-        quantised=bits < 16,
+        sparse=llm.sparse_tokens > 0,
         converts=target.converts_weights,
         dense_params=dense,
         dense_bytes=dense * per_weight,

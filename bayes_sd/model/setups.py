@@ -56,7 +56,6 @@ class Deployment:
     hardware: str
     gpus: int
     engine: str
-    vendor: str
     active_params: float
     layers: float
     weight_bytes: float  # read in a pass that touches every expert
@@ -420,7 +419,6 @@ def _deployment(
         hardware=server.hardware,
         gpus=server.gpus,
         engine=server.engine,
-        vendor=gpu.vendor if gpu else "",
         active_params=llm.active_params_b * 1e9,
         layers=footprint.layers_of(llm),
         weight_bytes=llm.params_b * read,

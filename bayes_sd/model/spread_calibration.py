@@ -25,13 +25,13 @@ _PRIOR_DEPLOYMENTS, _PRIOR_RUNS = 4.0, 8.0  # what the prior variances are worth
 # would be absurd in a case where its share is large.
 _MOST_VARIATION = 4.0
 # A run without a percentile lends its nearest one, with this much more uncertainty.
-_BORROWED, _BORROWED_DOUBT = {50: (), 90: (95, 99), 95: (99, 90), 99: (95, 90)}, 0.25
+_BORROWED, _BORROWED_SD = {50: (), 90: (95, 99), 95: (99, 90), 99: (95, 90)}, 0.25
 _LONG_RUN = 500.0  # requests; the learned noise already holds the sampling error of a run this long
 _SAMPLING_ERROR = 1.4  # of a log distance from the mean, times the root of the requests
 _ROUNDING = 0.002  # of a median over a mean
 # A step follows a run no further than this, in the logarithm: a percentile may even lie below the mean.
 # One that is further above still counts in full as an outlier.
-_LARGEST_MISS = 1.0
+_LARGEST_RESIDUAL = 1.0
 _BLOM = 3 / 8  # the percentile of few requests is nearer the centre: Blom's plotting position
 # The first steps take no run for an outlier, if its deployment has this many that could bear it out.
 _EM_STEPS, _NORMAL_STEPS, _LEAST_BACKING = 16, 4, 3
@@ -64,10 +64,10 @@ def calibrate(
     for timing in TIMINGS:
         for percentile in PERCENTILES:
             weak = calibration[name := f"{timing}_p{percentile}"]
-            seen, sd, law = _measured(runs, state, timing, percentile)
+            seen, added_variance, law = _measured(runs, state, timing, percentile)
             most = _MOST_VARIATION * np.array(weak["variation"])
             start = inherited.get(name, weak)
-            calibration[name] = _regress(seen, sd, law, deployments, start, most)
+            calibration[name] = _regress(seen, added_variance, law, deployments, start, most)
     return calibration
 
 
@@ -113,16 +113,16 @@ def _measured(
         return np.log(excess / expected + _TINY)
 
     # The percentile of a single request is that request.
-    return np.where(level.z > 0, seen, np.nan), sampling + ~given[0] * _BORROWED_DOUBT**2, log_excess
+    return np.where(level.z > 0, seen, np.nan), sampling + ~given[0] * _BORROWED_SD**2, log_excess
 
 
-def _trust(squared_misses: np.ndarray) -> np.ndarray:
-    return (NOISE_TAILS + 1) / (NOISE_TAILS + squared_misses)
+def _trust(squared_residuals: np.ndarray) -> np.ndarray:
+    return (NOISE_TAILS + 1) / (NOISE_TAILS + squared_residuals)
 
 
 def _regress(
     seen: np.ndarray,
-    sd: np.ndarray,
+    added_variance: np.ndarray,
     law: Callable[[np.ndarray], np.ndarray],
     deployments: np.ndarray,
     start: dict[str, Any],
@@ -131,7 +131,7 @@ def _regress(
     if not (rows := np.isfinite(seen)).any():
         return start | {"deployments": {}}
     labels, group = np.unique(deployments[rows], return_inverse=True)
-    seen, sd, size = seen[rows], sd[rows], len(most_variation)
+    seen, added_variance, size = seen[rows], added_variance[rows], len(most_variation)
     prior_mean, prior_precision = np.array(start["shared"][0]), np.linalg.inv(start["shared"][1])
     variation, noise = np.array(start["variation"]), np.array(start["noise"])
     own, is_backed = np.tile(prior_mean, (len(labels), 1)), np.bincount(group)[group] >= _LEAST_BACKING
@@ -142,14 +142,14 @@ def _regress(
         features = np.transpose(
             [(law(at + nudge) - fitted)[rows] / _NUDGE for nudge in _NUDGE * np.eye(size)]
         )
-        miss = np.maximum(seen - fitted[rows], -_LARGEST_MISS)
-        unfollowed = np.maximum(miss - _LARGEST_MISS, 0.0)
-        straightened = miss - unfollowed + (features * at[rows]).sum(axis=1)
+        residual = np.maximum(seen - fitted[rows], -_LARGEST_RESIDUAL)
+        unfollowed = np.maximum(residual - _LARGEST_RESIDUAL, 0.0)
+        straightened = residual - unfollowed + (features * at[rows]).sum(axis=1)
         # One error moves all of a run's sources, each by its own noise.
         moved = np.abs(features) * np.sqrt(noise)
-        scatter = moved.sum(axis=1) ** 2 + sd + _TINY
+        scatter = moved.sum(axis=1) ** 2 + added_variance + _TINY
         if step < _NORMAL_STEPS:
-            trust = np.where(is_backed, 1.0, np.minimum(_trust(miss**2 / scatter), 1.0))
+            trust = np.where(is_backed, 1.0, np.minimum(_trust(residual**2 / scatter), 1.0))
         weight = trust / scatter
 
         gram, pull = np.zeros((len(labels), size, size)), np.zeros((len(labels), size))
@@ -172,11 +172,11 @@ def _regress(
             count + _PRIOR_DEPLOYMENTS
         )
         variation = np.minimum(variation, most_variation)
-        misses = (straightened + unfollowed - (features * own[group]).sum(axis=1)) ** 2
-        misses = (misses + np.einsum("ni,nij,nj->n", features, own_cov[group], features)) / scatter
-        trust = _trust(misses)
+        squared = (straightened + unfollowed - (features * own[group]).sum(axis=1)) ** 2
+        squared = (squared + np.einsum("ni,nij,nj->n", features, own_cov[group], features)) / scatter
+        trust = _trust(squared)
         says = moved * (moved.sum(axis=1) / scatter)[:, None]
-        noise = (noise * (says.T @ (misses * trust)) + _PRIOR_RUNS * np.array(start["noise"])) / (
+        noise = (noise * (says.T @ (squared * trust)) + _PRIOR_RUNS * np.array(start["noise"])) / (
             says.sum(axis=0) + _PRIOR_RUNS
         )
     return {

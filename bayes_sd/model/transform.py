@@ -80,20 +80,26 @@ class Regressed(Transform):
         return pt.zeros_like(vector)[rows].inc(weights * vector[columns])
 
 
-class PartlyCentred(Transform):
-    """The distance from a share of the prior's mean: all of it where the runs say nothing, and else less."""
+class Shifted(Transform):
+    """The distance from an `offset`, at which the chains start, or from a `share` of the prior's mean.
 
-    name = "centred"  # PyMC takes what follows the last underscore for the name of a transform
+    That share is all of it where the runs say nothing, as in an uncentred model, and else less.
+    """
+
+    name = "shifted"
     ndim_supp = 0
 
-    def __init__(self, name: str, weights: np.ndarray) -> None:
-        self.figures = marked({"weights": weights}, f"{name} ")
+    def __init__(self, name: str, **figures: np.ndarray) -> None:
+        self.figures = marked(figures, f"{name} ")
 
     def backward(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
-        return value + self.figures["weights"] * inputs[-2]
+        return value + self._shift(inputs)
 
     def forward(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
-        return value - self.figures["weights"] * inputs[-2]
+        return value - self._shift(inputs)
 
     def log_jac_det(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
         return pt.zeros_like(value)
+
+    def _shift(self, inputs: tuple[TensorVariable, ...]) -> TensorVariable:
+        return self.figures["share"] * inputs[-2] if "share" in self.figures else self.figures["offset"]

@@ -15,6 +15,7 @@ from bayes_sd.model.setups import Setup
 from bayes_sd.posterior import Posterior
 from bayes_sd.prediction.acceptance_origin import acceptance_origin
 from bayes_sd.prediction.caveats import (
+    batch_is_beyond,
     caveats,
     drafter_warnings,
     extrapolations,
@@ -143,9 +144,10 @@ def simulate(
             values = values * setup.output_tokens
         if metric == TOKEN_COST and hourly is not None:
             values = token_cost(hourly[rows, None], values)
-        extrapolated = [extrapolations(posterior, setup, batch) for batch in batches]
+        beyond = extrapolations(posterior, setup)
         if metric == "speedup" and "baseline" in extrapolations(posterior, without_speculation(setup)):
-            extrapolated = [list(dict.fromkeys([*found, "baseline"])) for found in extrapolated]
+            beyond = list(dict.fromkeys([*beyond, "baseline"]))
+        extrapolated = [beyond + ["batch"] * bool(batch_is_beyond(posterior, setup, one)) for one in batches]
         yield Simulated(rows, values, p_overload, extrapolated)
 
 

@@ -50,6 +50,7 @@ class Curve:
     labels: tuple[str, ...]  # of the setup, or of each that was `joined`
     new_run: bool
     rules: Rules
+    ideal: Ideal
     latency: np.ndarray
     cap: np.ndarray  # the server's own, in requests
     saturation: np.ndarray  # how much slower than `latency` a server is while requests queue
@@ -80,11 +81,13 @@ class Curve:
 
     def with_backlog(self, gaps: float) -> "Curve":
         """As open-loop arrivals of this `variability` meet it. The capacity is still the plain curve's."""
-        if not gaps or self.setup.server.pools:
+        if self.setup.server.pools:
             return self
         in_flight, bunching = in_flight_at(BATCHES, gaps)[:, None], bunching_of(gaps, self.queued_cv)
         # The likelihood's noise is on the whole latency, so a slow run's backlog is slow too.
-        found = backlog(np, self.latency, in_flight, self.slowness * self.c2_prefill, self.rounds, bunching)
+        prefill = self.slowness * self.c2_prefill
+        found = backlog(np, self.latency, in_flight, prefill, self.rounds, bunching)
+        found += self.ideal.further_prompts(in_flight, gaps) * prefill
         return replace(self, latency=self.latency + found)
 
 
@@ -134,11 +137,10 @@ class Curves:
         latency = factor * self.latency(setup, limit, excess, rounds, load_error)
         # Not even a lucky run beats the hardware.
         latency = _never_falling(np.maximum(latency, law.latency(limit, nothing, prompts, rounds)))
-        cap, recomputed = self._cap(costed, rounds)
-        # Only the token budget's cap grows with the rounds. A request takes none of it before its prefill.
-        is_budgets, c1_prefill = (
-            cap < self._cap(costed, rounds + 1)[0],
+        cap, is_budgets, recomputed = self._cap(costed, rounds)
+        c1_prefill, c2_prefill = (
             (limit.c1_prefill + excess.c1_prefill)[0],
+            (limit.prefills + excess.prefills) / prompts,
         )
         priors = self.posterior.priors
         curve = Curve(
@@ -146,6 +148,7 @@ class Curves:
             labels=(label,),
             new_run=new_run,
             rules=self.posterior.rules,
+            ideal=self.ideal,
             latency=latency,
             cap=cap,
             saturation=self._factor("saturation", target),
@@ -153,11 +156,12 @@ class Curves:
             rounds=rounds,
             rounds_cv2=rounds_cv2,
             c1_prefill=c1_prefill,
+            # A request takes none of the token budget before its prefill.
             unheld=is_budgets * np.minimum(c1_prefill, latency[0] / 2),
-            c2_prefill=(limit.prefills + excess.prefills) / prompts,
+            c2_prefill=c2_prefill,
             least_ttft=float(limit.c1_prefill[0, 0] + limit.prefills[0, 0]),
             least_decoding=rounds * (limit.fixed + limit.load)[0],
-            pool_service=self._pool_service(costed, limit, excess),
+            pool_service=c2_prefill[0] * (self.ideal.pool_service([costed]) if setup.server.pools else 0.0),
             chunks=setup.uncached
             / max(setup.server.token_budget, self.token_budget(setup))
             * (not setup.server.pools),
@@ -174,14 +178,6 @@ class Curves:
         prefilling = np.minimum(cap * curve.at(cap, curve.c2_prefill)[0] / curve.at(cap)[0], 1.0)
         return replace(curve, saturation=curve.saturation * (1 + recomputed * prefilling))
 
-    def _pool_service(self, setup: Setup, limit: Terms, excess: Terms) -> np.ndarray:
-        if not setup.server.pools:
-            return np.zeros(self.draws.count)
-        physics = Ideal(self.posterior.priors)  # which the pool's time is from, whatever the fit's law
-        usual = np.add(*physics.at([setup], np.ones(1), 1.0))[0, COSTS.index("c2_prompt")]
-        slowdown = (limit.prefills + excess.prefills)[0] / usual
-        return self.ideal.pool_service([setup]) * slowdown
-
     def requests(self, setup: Setup) -> Requests:
         return requests_of(self.posterior, self.draws, self.ideal, setup)
 
@@ -189,25 +185,24 @@ class Curves:
         """What the deployment's runs needed beyond the default, or 0."""
         return float(self.posterior.measured_range["token_budget"].get(setup.deployment.label, 0.0))
 
-    def _cap(self, setup: Setup, rounds: np.ndarray) -> tuple[np.ndarray, law.Array]:
-        """The batch cap, and the prefills that a full cache repeats for each request that it admits."""
+    def _cap(self, setup: Setup, rounds: np.ndarray) -> tuple[np.ndarray, np.ndarray, law.Array]:
+        """The batch cap, whether the token budget sets it, and the prefills that a full cache repeats."""
         target, rules = setup.deployment, self.posterior.rules
         limits, shared = self.draws.limits(target), rules.shared_prefix
-        by_scheduler = scheduler_cap(setup, limits, rounds, self.token_budget(setup))
+        by_scheduler, by_budget = scheduler_cap(setup, limits, rounds, self.token_budget(setup))
         by_cache = cache_cap(
             setup, limits, 2 * shared * self.draws.uniform("shared prefix") if setup.hits else 0.0
         )
         if target.label in self.posterior.measured_range["filled"]:  # its cap and `saturation` were measured
-            return np.minimum(by_cache, by_scheduler), 0.0
+            return np.minimum(by_cache, by_scheduler), by_budget & (by_scheduler < by_cache), 0.0
         sd = self.posterior.priors.median("extrapolation.full_cache")
         by_cache = np.clip(
             by_cache * np.exp(sd * self.draws.normal(f"full_cache[{target.label}]")), 1, LARGEST_BATCH
         )
         # vLLM admits until the cache is full. The running requests then grow, and push the newest out.
         preempted = rules.preempted * setup.output_tokens / setup.request_tokens * (by_cache < by_scheduler)
-        return np.minimum(by_cache, by_scheduler), preempted * 2 * self.draws.uniform(
-            f"preempted[{target.label}]"
-        )
+        preempted = preempted * 2 * self.draws.uniform(f"preempted[{target.label}]")
+        return np.minimum(by_cache, by_scheduler), by_budget & (by_scheduler < by_cache), preempted
 
     def slowdowns(self, setup: Setup, *, beyond: bool = True) -> np.ndarray:
         """Costs × draws.

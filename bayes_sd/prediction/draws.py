@@ -17,7 +17,7 @@ from bayes_sd.law.latency import COSTS, DRAFT_COSTS
 from bayes_sd.model.batch_cap import Limits, prior_limits
 from bayes_sd.model.hierarchy import GROUPS, MOVES, NOISES, SHAPES, Member, curve_basis
 from bayes_sd.model.ideal import PAPER_COSTS
-from bayes_sd.model.priors import COST_TAILS, NOISE_TAILS, SPEED_TAILS
+from bayes_sd.model.priors import COST_TAILS, NOISE_TAILS
 from bayes_sd.model.published import Published
 from bayes_sd.model.setups import Deployment, Drafter, Setup
 from bayes_sd.posterior import Posterior
@@ -153,8 +153,10 @@ class Draws:
         if MOVES[column] != COSTS:
             return np.asarray(found)
         if (speed := self.stored("deployment_speed", target.label)) is None:
-            scale = self.posterior.priors.median("variation.speed")
-            speed = scale * self._shuffled(f"speed of {target.label}", SPEED_TAILS)
+            (_, _, usual_sd), (share, mean, sd) = self._hierarchy.speeds(target)
+            odd = round(share * self.count)
+            speeds = [usual_sd * _even_sample(self.count - odd, None), mean + sd * _even_sample(odd, None)]
+            speed = self._generator(f"speed of {target.label}").permutation(np.concatenate(speeds))
         return found + speed
 
     def _shuffled(self, name: str, tails: float | None = None) -> np.ndarray:

@@ -14,6 +14,7 @@ from bayes_sd.model.setups import Setup
 from bayes_sd.model.spread import Lengths
 from bayes_sd.posterior import Posterior
 from bayes_sd.prediction.draws import Draws
+from bayes_sd.prediction.lost_hits import lost_share
 
 # A stated spread this near the measured one has its kind of tail too.
 _SAME_CV = 0.25
@@ -61,7 +62,8 @@ def requests_of(posterior: Posterior, draws: Draws, ideal: Ideal, setup: Setup) 
         both = [setup, replace(setup, prefix_hit_rate=record.get("hits", 0.0))]
         seconds = np.add(*ideal.at(both, np.ones(2), 1.0))
         left = np.divide(*seconds[:, COSTS.index("c2_prompt")])
-        missed = min(left, 1.0) ** -draws.uniform("prefix misses")
+        left += lost_share(draws, setup) * (1 - left)
+        missed = np.minimum(left, 1.0) ** -draws.uniform("prefix misses")
         # A percentile meets the prompts that miss only if they are common enough.
         shape = [
             prompts.ratio(level)

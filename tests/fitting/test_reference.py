@@ -73,10 +73,11 @@ def test_absurdly_slow_runs_are_followed_or_else_pointed_out(seed):
 
 @pytest.mark.slow
 @pytest.mark.long
-def test_runs_overrule_it_when_they_disagree(reference):
-    cases = pd.DataFrame(DENSE | {"k": 0, "concurrency": [1, 2, 4, 8, 16]})
-    # Simulated: a server that takes four times as long as expected, give or take 3%.
-    times = 4 * reference.predict(cases)["median"].to_numpy() * [1.0, 1.03, 0.98, 1.02, 0.97]
+@pytest.mark.parametrize(("count", "slower"), [(5, 4), (2, 3), (1, 2)])
+def test_runs_overrule_it_when_they_disagree(reference, count, slower):
+    cases = pd.DataFrame(DENSE | {"k": 0, "concurrency": [1, 16, 2, 4, 8]})[:count]
+    # Simulated: a server that takes far longer than expected, give or take 3%.
+    times = slower * reference.predict(cases)["median"].to_numpy() * [1.0, 1.03, 0.98, 1.02, 0.97][:count]
     fit = bayes_sd.fit(cases.assign(latency_s=times), progress=False)
     assert fit.verdict.passed and not fit.notes and fit.findings.empty
     assert fit.predict(cases)["median"].to_numpy() == pytest.approx(times, rel=0.05)

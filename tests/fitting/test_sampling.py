@@ -20,7 +20,7 @@ from tests.fitting.tables import RUNS, problem_of, short_fit
 from tests.known import PASSED
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_sd.BayesSDWarning")
-FEW = replace(PASSED, ess_bulk=300)
+FEW, APART = replace(PASSED, ess_bulk=300), replace(PASSED, rhat=1.5)
 
 
 @pytest.mark.slow
@@ -30,9 +30,10 @@ FEW = replace(PASSED, ess_bulk=300)
         ([PASSED], [20]),
         ([FEW, replace(PASSED, divergences=1), PASSED], [20, 40, 40]),
         ([FEW] * 4, [20, 40, 80, 160]),
-        ([replace(PASSED, rhat=1.5)], [20]),
+        ([APART, PASSED], [20, 20]),
+        ([APART, APART], [20, 20]),
     ],
-    ids=["passes", "passes at last", "never passes", "cannot pass"],
+    ids=["passes", "passes at last", "never passes", "a chain sticks", "cannot pass"],
 )
 def test_sampling_goes_on_until_the_checks_pass_or_cannot(monkeypatch, verdicts, lengths):
     given, seen = iter(verdicts), []

@@ -51,3 +51,13 @@ def test_the_backlog_is_the_work_that_an_arrival_finds_in_a_queue_of_prefills(ra
     latency = 3.0  # with the backlog
     ours = backlog(np, latency - np.mean(found), rate * latency, 0.1, 1e6, bunching=1 + 1 / 4)
     assert ours == pytest.approx(np.mean(found), rel=0.03)
+
+
+@pytest.mark.parametrize("in_flight", [0.5, 3.0, 20.0])
+def test_evenly_spaced_requests_sit_through_as_many_prefills_as_counting_gives(in_flight):
+    # Arrivals are one apart, and each request stays for about `in_flight` of those gaps.
+    stays = in_flight * np.random.default_rng(0).uniform(0.5, 1.5, 100_000)
+    counted = (1 + np.floor(stays)).mean()
+    ours = load.batch_seen(in_flight, 0.0) + load.further_prompts(in_flight, 0.0)
+    assert ours == pytest.approx(counted, abs=0.06)
+    assert load.further_prompts(in_flight, 1.0) == 0

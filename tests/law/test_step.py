@@ -95,6 +95,14 @@ def test_sparse_attention_reads_little_of_a_long_context():
     assert sparse < dense / 4
 
 
+def test_sparse_attention_makes_drafts_dearer_on_a_short_context():
+    def for_drafts(model):
+        server = {"model": model, "hardware": "H200", "gpus": 8, "input_tokens": 500}
+        return round_time(128, **server, method="mtp", k=3, alpha=0.7) - round_time(128, **server)
+
+    assert for_drafts("DeepSeek-V3.2") > 1.2 * for_drafts("DeepSeek-V3")
+
+
 def test_data_parallel_attention_loses_alone_and_wins_under_load():
     """Every rank reads all the dense weights, but only its own requests' latent cache."""
     long = DEEPSEEK | {"input_tokens": 8000}

@@ -68,7 +68,7 @@ EVERY_MECHANISM = [
     run(EXPERTS, {"method": "dflash", "k": 2}, "closed", 2, 1.0),
     run(EXPERTS | {"prefill_workers": 1, "decode_workers": 1, "prefill_gpus": 2}, OFF, "closed", 2, 1.0),
     run(
-        EXPERTS | {"model": "DeepSeek-V3", "gpus": 8, "data_parallel": 8, "expert_parallel": True},
+        EXPERTS | {"model": "DeepSeek-V3.2", "gpus": 8, "data_parallel": 8, "expert_parallel": True},
         OFF,
         "closed",
         64,
