@@ -52,6 +52,7 @@ def fits(options):
     tables = {
         # Labelled as another engine, so that the reference takes them for a new user's.
         "120 runs, from the reference": (one_size.assign(engine="another"), "reference"),
+        "240 runs of 5 deployments, from the weak prior": (runs.sample(240, random_state=0), "weak"),
         "2,400 runs of 5 deployments, from the weak prior": (runs, "weak"),
         "`inferencemax`, from the weak prior": (bayes_sd.load_dataset("inferencemax", options.data), "weak"),
     }

@@ -73,7 +73,7 @@ def simulated():
             batch, throughput = (amount, amount / latency) if closed else (amount * latency + 1, throughput)
             ttft = first_token(
                 np,
-                latency=curve.with_backlog(gaps).at(batch)[0],
+                latency=(curve if closed else curve.with_backlog(gaps)).at(batch)[0],
                 c1_prefill=curve.c1_prefill,
                 c2_prefill=curve.at(batch, curve.c2_prefill)[0],
                 rounds=curve.rounds,
@@ -119,7 +119,8 @@ def ranks(faulty, job, data):
         if not (runs.ttft_s < runs.latency_s).all():
             continue
         problem = pose(validate_runs(runs), predictor.posterior.catalogue, start)
-        if not problem.screened.steady.all():
+        # A finding, such as two speeds in a very noisy table, reweighs runs as the simulation does not.
+        if problem.findings or not problem.screened.steady.all():
             continue
         problem.design.data["feedback"] *= not faulty
         drawn = quantities(Predictor(fit_posterior(problem, seed=server, **SHORT), RANKED_AMONG), setups)

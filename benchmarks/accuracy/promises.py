@@ -54,13 +54,21 @@ def promises(number, data):
                     "loads": loads,
                     "promised": len(ks) > 0,
                     "held": len(ks) > 0 and p95[ks.iloc[0]] <= slo,
+                    "unreached": len(ks) > 0 and np.isinf(p95[ks.iloc[0]]),
                 }
 
 
 def report(found):
     for name, some in [("All", found), *found.groupby("loads", sort=False)]:
         held = percent(some.held.sum() / some.promised.sum())
-        yield {"Rates": name, "SLOs": len(some), "Promised": some.promised.sum(), "Held": held}
+        yield {
+            "Rates": name,
+            "SLOs": len(some),
+            "Promised": some.promised.sum(),
+            "Held": held,
+            "Measured over the SLO": (some.promised & ~some.held & ~some.unreached).sum(),
+            "Past the sweep's last steady rate": some.unreached.sum(),
+        }
 
 
 TABLES = {"promises": Table([partial(promises, number) for number in range(MODELS)], report)}
