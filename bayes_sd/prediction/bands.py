@@ -144,11 +144,13 @@ def simulate(
             values = values * setup.output_tokens
         if metric == TOKEN_COST and hourly is not None:
             values = token_cost(hourly[rows, None], values)
-        beyond = extrapolations(posterior, setup)
+        # A load only decides whether the batch is beyond the runs, so one load on each side speaks for all.
+        sides = [batch_is_beyond(posterior, setup, batch) for batch in batches]
+        on_side = dict(zip(sides, batches, strict=True))
+        found = {side: extrapolations(posterior, setup, batch) for side, batch in on_side.items()}
         if metric == "speedup" and "baseline" in extrapolations(posterior, without_speculation(setup)):
-            beyond = list(dict.fromkeys([*beyond, "baseline"]))
-        extrapolated = [beyond + ["batch"] * bool(batch_is_beyond(posterior, setup, one)) for one in batches]
-        yield Simulated(rows, values, p_overload, extrapolated)
+            found = {side: list(dict.fromkeys([*names, "baseline"])) for side, names in found.items()}
+        yield Simulated(rows, values, p_overload, [found[side] for side in sides])
 
 
 def _capacities(curve: Curve, load: Load) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
