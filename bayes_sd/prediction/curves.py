@@ -193,15 +193,15 @@ class Curves:
         by_cache = cache_cap(
             setup, limits, 2 * shared * self.draws.uniform("shared prefix") if setup.hits else 0.0
         )
-        if target.label in self.posterior.measured_range["filled"]:  # its cap and `saturation` were measured
-            return np.minimum(by_cache, by_scheduler), by_budget & (by_scheduler < by_cache), 0.0
-        sd = self.posterior.priors.median("extrapolation.full_cache")
-        by_cache = np.clip(
-            by_cache * np.exp(sd * self.draws.normal(f"full_cache[{target.label}]")), 1, LARGEST_BATCH
-        )
-        # vLLM admits until the cache is full. The running requests then grow, and push the newest out.
-        preempted = rules.preempted * setup.output_tokens / setup.request_tokens * (by_cache < by_scheduler)
-        preempted = preempted * 2 * self.draws.uniform(f"preempted[{target.label}]")
+        preempted: law.Array = 0.0
+        # Where a run filled the server, its cap and `saturation` were measured.
+        if target.label not in self.posterior.measured_range["filled"]:
+            sd = self.posterior.priors.median("extrapolation.full_cache")
+            luck = np.exp(sd * self.draws.normal(f"full_cache[{target.label}]"))
+            by_cache = np.clip(by_cache * luck, 1, LARGEST_BATCH)
+            # vLLM admits until the cache is full. The running requests then grow, and push the newest out.
+            usual = rules.preempted * setup.output_tokens / setup.request_tokens * (by_cache < by_scheduler)
+            preempted = usual * 2 * self.draws.uniform(f"preempted[{target.label}]")
         return np.minimum(by_cache, by_scheduler), by_budget & (by_scheduler < by_cache), preempted
 
     def slowdowns(self, setup: Setup, *, beyond: bool = True) -> np.ndarray:
