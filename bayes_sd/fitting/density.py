@@ -60,7 +60,8 @@ class Density:
             self._derived = {one.name: np.shape(value) for one, value in zip(derived, values, strict=True)}
             kept["compiled"] = self._function, names
 
-        with _compiling:
+        # Fast maths gains nothing here, and makes code that was just compiled round unlike the cached copy.
+        with _compiling, pytensor.config.change_flags(numba__fastmath=False):
             despite_damage(load)
 
     def for_a_chain(self) -> Callable[[np.ndarray], Sequence[np.ndarray]]:

@@ -3,21 +3,22 @@
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Executor
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import nutpie
-import pymc as pm
 from nutpie.compiled_pyfunc import from_pyfunc
 from rich.console import Console
 from rich.progress import Progress
 
-from bayes_sd.fitting.density import Density
 from bayes_sd.fitting.diagnostics import judge
 from bayes_sd.fitting.effort import EFFORTS, Effort
+from bayes_sd.fitting.problem import pymc_model
 from bayes_sd.model.design import Design
-from bayes_sd.model.graph import model_of
 from bayes_sd.posterior import LEAST_ESS, Verdict
+
+if TYPE_CHECKING:
+    import pymc as pm
 
 _STATS = ("energy", "logp", "n_steps", "step_size", "diverging")
 _JITTER = 0.5
@@ -37,7 +38,7 @@ class Sample(NamedTuple):
 
 def sample(
     design: Design,
-    model: pm.Model,
+    model: "pm.Model",
     added: Collection[str] | None,
     rng: np.random.Generator,
     *,
@@ -73,7 +74,7 @@ def sample(
 
 
 def _judged(
-    model: pm.Model, values: dict[str, np.ndarray], stats: dict[str, np.ndarray], most: int
+    model: "pm.Model", values: dict[str, np.ndarray], stats: dict[str, np.ndarray], most: int
 ) -> Sample:
     """A long run is thinned, to keep the file small. A divergence counts whether or not its draw is kept."""
     chains, count = stats["diverging"].shape
@@ -96,7 +97,7 @@ def _joined(parts: list[_Draws], axis: int) -> _Draws:
 
 
 def _chains(
-    model: pm.Model | Design,
+    model: "pm.Model | Design",
     added: Collection[str] | None,
     draws: int,
     effort: Effort,
@@ -105,7 +106,11 @@ def _chains(
     *,
     shows_progress: bool = False,
 ) -> _Draws:
-    density = Density(model_of(model) if isinstance(model, Design) else model, added)
+    built = pymc_model(model) if isinstance(model, Design) else model
+    # Imported only now, so that a new worker first points PyTensor at our compiled code.
+    from bayes_sd.fitting.density import Density
+
+    density = Density(built, added)
     size = len(density.start)
 
     def make_logp() -> Callable[[np.ndarray], tuple[float, np.ndarray]]:

@@ -4,7 +4,7 @@ import errno
 import os
 import subprocess
 import sys
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
 from multiprocessing import get_context
 
@@ -71,8 +71,10 @@ def test_two_speeds_under_one_label_are_named_and_the_bands_cover_both(two_speed
 
 @pytest.mark.slow
 @pytest.mark.long
-def test_the_chains_give_the_same_draws_on_any_executor():
+def test_the_chains_give_the_same_draws_on_any_executor_whether_it_compiles_or_not(tmp_path, monkeypatch):
     from dask.distributed import Client
+
+    monkeypatch.setenv("BAYES_SD_CACHE", str(tmp_path))
 
     def fit_on(executor):
         return (
@@ -80,10 +82,12 @@ def test_the_chains_give_the_same_draws_on_any_executor():
         )
 
     local = {"n_workers": 1, "threads_per_worker": 2, "host": "127.0.0.1", "dashboard_address": None}
-    # Both are new processes, since code that Numba loaded earlier can change the last digits.
     with ProcessPoolExecutor(1, get_context("spawn")) as pool, Client(**local) as client:
         drawn = fit_on(pool)
+        assert list(tmp_path.rglob("*.nbc")), "the worker compiled into another folder"
         assert np.array_equal(drawn, fit_on(client.get_executor()))
+    with ThreadPoolExecutor(2) as threads:
+        assert np.array_equal(drawn, fit_on(threads))
     assert not np.array_equal(drawn[0], drawn[1])
 
 
