@@ -23,6 +23,15 @@ def batch_seen(in_flight: Array, gaps: Array) -> Array:
     return np.maximum(in_flight + np.minimum(gaps, 1.0) + (1 / shape - 1) * overlap, 1.0)
 
 
+def share_of_rate(latency: Array, seconds: Array, length_cv: Array) -> Array:
+    """The share of its rate that is felt in a benchmark which sends for `seconds`, from idle, and then drains.
+
+    Its first requests find nobody there, and nobody follows its last ones, each for the mean time that a
+    request in flight has left.
+    """
+    return 1 / (1 + (1 + length_cv**2) / 2 * latency / seconds)
+
+
 def further_prompts(in_flight: Array, gaps: Array) -> Array:
     """How many more prefills than its batch a request of an open loop sits through.
 

@@ -17,6 +17,7 @@ _WIDEST_UNIFORM, _SURELY_SKEWED = 1 / math.sqrt(3), 0.88
 # Of the gamma against the uniform: the least in lengths that are surely skewed, and the most in any.
 _LEAST_SKEW, _MOST_SKEW = 0.8, 1.2
 _LEAST_MEDIAN = 0.02  # of the mean
+_BLOM = 3 / 8  # the percentile of few values is nearer the centre: Blom's plotting position
 _TINY = 1e-30
 
 
@@ -28,6 +29,16 @@ class Level(NamedTuple):
 
 
 LEVELS = {percentile: Level(percentile / 100, z) for percentile, z in Z.items()}
+
+
+def level_in(percentile: Array, count: Array) -> Level:
+    """Where a percentile of `count` independent values lies among all."""
+    if np.ndim(percentile) == 0 and np.isinf(count).all():
+        return LEVELS[percentile]
+    from scipy.special import ndtri  # slow to import, and questions about steady traffic do not need it
+
+    share = percentile / 100 + (1 - _BLOM) * (1 - percentile / 50) / (count + 1 - 2 * _BLOM)
+    return Level(share, ndtri(share))
 
 
 class Spread(NamedTuple):
@@ -60,18 +71,23 @@ class Spread(NamedTuple):
 class Part(NamedTuple):
     mean: Array  # seconds
     spread: Spread
+    shared_by: Array = 1.0  # how many requests meet the same value of it
 
 
-def upper_excess(parts: Sequence[Part], level: Level, corrections: Sequence[Array]) -> Array:
-    """How far a percentile lies above the mean. The parts' distances add as independent deviations do.
+def upper_excess(
+    parts: Sequence[Part], percentile: Array, corrections: Sequence[Array], requests: Array = math.inf
+) -> Array:
+    """How far a percentile of so many `requests` lies above their mean.
 
-    A correction is the logarithm of a factor on one part's distance, so no part's growth shortens the tail.
+    The parts' distances add as independent deviations do. A correction is the logarithm of a factor on one
+    part's distance, so no part's growth shortens the tail.
     """
-    distances = (
-        part.mean * np.maximum(part.spread.ratio(level) - 1, 0.0) * np.exp(correction)
-        for part, correction in zip(parts, corrections, strict=True)
-    )
-    return np.sqrt(sum(distance * distance for distance in distances))
+    squares = 0.0
+    for part, correction in zip(parts, corrections, strict=True):
+        level = level_in(percentile, 1 + (requests - 1) / part.shared_by)
+        distance = part.mean * np.maximum(part.spread.ratio(level) - 1, 0.0) * np.exp(correction)
+        squares = squares + distance * distance
+    return np.sqrt(squares)
 
 
 def deviation(parts: Sequence[Part]) -> Array:
@@ -84,7 +100,7 @@ def median(mean: Array, parts: Sequence[Part], corrections: Sequence[Array]) -> 
     A correction moves one part's median by that many of its standard deviations.
     """
     total, found = deviation(parts), mean
-    for (size, spread), correction in zip(parts, corrections, strict=True):
+    for (size, spread, _), correction in zip(parts, corrections, strict=True):
         seen = 1 + (spread.ratio(LEVELS[50]) - 1) * size * spread.cv / total
         found = found + size * (seen * np.exp(correction * np.minimum(spread.cv, 1.0)) - 1)
     return np.maximum(found, _LEAST_MEDIAN * mean)

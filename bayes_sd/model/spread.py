@@ -149,11 +149,11 @@ def _others(state: State, time: Array, short: Array, rules: Rules) -> dict[str, 
     each = short * state.free_to_swing / (slack * met)
     # Every prefill holds up all the decodes in its step, and in an open loop more arrive meanwhile.
     chained = each / (1 - np.minimum(state.gaps, 1.0) * share)
+    stalls = Spread(np.sqrt(chained * (state.gaps + state.lengths.prompts.cv**2)))
+    swings = Spread(np.sqrt(each * state.gaps * rules.swings_felt))
+    # A whole batch meets these alike, so a short run sees few of them, and its tail is short.
     return {
-        "stalls": Part(share * time, Spread(np.sqrt(chained * (state.gaps + state.lengths.prompts.cv**2)))),
-        "swings": Part(
-            np.sqrt(np.maximum(crowded**2 - share**2, 0.0)) * time,
-            Spread(np.sqrt(each * state.gaps * rules.swings_felt)),
-        ),
-        "load": Part(crowded * time, Spread(rules.load_cv / slack)),
+        "stalls": Part(share * time, stalls, state.batch),
+        "swings": Part(np.sqrt(np.maximum(crowded**2 - share**2, 0.0)) * time, swings, state.batch),
+        "load": Part(crowded * time, Spread(rules.load_cv / slack), state.batch),
     }

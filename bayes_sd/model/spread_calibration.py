@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtri
 
 from bayes_sd.law import tails
-from bayes_sd.law.tails import PERCENTILES, Level
+from bayes_sd.law.tails import PERCENTILES
 from bayes_sd.model.priors import NOISE_TAILS, Priors
 from bayes_sd.model.spread import SOURCES, TIMINGS, State, corrections_for, parts_of
 
@@ -32,7 +31,6 @@ _ROUNDING = 0.002  # of a median over a mean
 # A step follows a run no further than this, in the logarithm: a percentile may even lie below the mean.
 # One that is further above still counts in full as an outlier.
 _LARGEST_RESIDUAL = 1.0
-_BLOM = 3 / 8  # the percentile of few requests is nearer the centre: Blom's plotting position
 # The first steps take no run for an outlier, if its deployment has this many that could bear it out.
 _EM_STEPS, _NORMAL_STEPS, _LEAST_BACKING = 16, 4, 3
 _NUDGE, _TINY = 1e-4, 1e-9
@@ -71,14 +69,9 @@ def calibrate(
     return calibration
 
 
-def level_in(percentile: Any, requests: Any) -> Level:
-    """Where a percentile of so few requests lies among all."""
-    share = (1 - _BLOM + (requests - 1) * percentile / 100) / (requests + 1 - 2 * _BLOM)
-    return Level(share, ndtri(share))
-
-
 def requests_of(runs: pd.DataFrame) -> np.ndarray:
-    return runs.requests.fillna(_LONG_RUN).to_numpy()
+    """A run that does not give its count is taken to be long."""
+    return runs.requests.fillna(np.inf).to_numpy()
 
 
 def _measured(
@@ -106,14 +99,14 @@ def _measured(
         values = [runs[f"{timing}_p{each}_s"].to_numpy() for each in offered]
         given = [value > 0 for value in values]
         seen = np.log(np.maximum(np.select(given, values, np.nan) / mean - 1, _TINY))
-    level = level_in(np.select(given, offered, percentile), requests)
+    measured = np.select(given, offered, percentile)
 
     def log_excess(corrections: np.ndarray) -> np.ndarray:
-        excess = tails.upper_excess(parts, level, corrections_for(timing, state, list(corrections.T)))
-        return np.log(excess / expected + _TINY)
+        by_part = corrections_for(timing, state, list(corrections.T))
+        return np.log(tails.upper_excess(parts, measured, by_part, requests) / expected + _TINY)
 
     # The percentile of a single request is that request.
-    return np.where(level.z > 0, seen, np.nan), sampling + ~given[0] * _BORROWED_SD**2, log_excess
+    return np.where(requests > 1, seen, np.nan), sampling + ~given[0] * _BORROWED_SD**2, log_excess
 
 
 def _trust(squared_residuals: np.ndarray) -> np.ndarray:

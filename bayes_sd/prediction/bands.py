@@ -24,6 +24,7 @@ from bayes_sd.prediction.caveats import (
 )
 from bayes_sd.prediction.curves import Curve
 from bayes_sd.prediction.outcome import TIME_METRICS, Load, Outcome, Predictor, capacity
+from bayes_sd.prediction.short_runs import as_measured
 from bayes_sd.runs.review import first_of
 
 if TYPE_CHECKING:
@@ -115,8 +116,12 @@ def simulate(
     *,
     new_run: bool = True,
     hourly: np.ndarray | None = None,
+    runs: pd.DataFrame | None = None,
 ) -> Iterator[Simulated]:
-    """`hourly` is the price of each case's replica, which only the cost of tokens needs."""
+    """`hourly` is the price of each case's replica, which only the cost of tokens needs.
+
+    With `runs`, each case is a benchmark as long as its run, and not steady traffic.
+    """
     if metric not in METRICS:
         raise InputError(f"no metric is named {metric!r}; choose from {', '.join(METRICS)}")
     if metric == TOKEN_COST and hourly is None:
@@ -137,7 +142,8 @@ def simulate(
         if at_capacity:
             values, p_overload, batches = _capacities(curve, load)
         else:
-            outcome = Outcome(predictor, curve, load)
+            asked = predictor, curve, load
+            outcome = Outcome(*asked) if runs is None else as_measured(*asked, runs.iloc[rows])
             values = _values(predictor, outcome, metric)
             p_overload, batches = outcome.overloaded.mean(axis=1), np.median(outcome.running, axis=1)
         if metric in ("throughput", TOKEN_COST):

@@ -109,7 +109,9 @@ def _spread(
         return Spread(own * scale, record["tail"], stated)
     tail = draws.uniform(f"{_SIDES[side]} tail")
     if not math.isnan(cv):
-        return Spread(cv, tail)
+        luck = np.exp(rules.shape_sd * draws.normal(f"{_SIDES[side]} shape"))
+        ratios = np.array([Spread(cv, tail).ratio(level) for level in LEVELS.values()])
+        return Spread(cv, shape=np.maximum(1 + (ratios - 1) * luck, 0)) if cv else Spread(cv)
     place = draws.uniform(f"{_SIDES[side]} spread")
     most = rules.most_output_cv if side == "output" else rules.most_real_cv
     real = np.maximum(place - rules.even_share, 0) / (1 - rules.even_share) * most

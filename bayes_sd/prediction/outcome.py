@@ -8,9 +8,10 @@ import numpy as np
 
 from bayes_sd.law import pools, tails
 from bayes_sd.law.first_token import Crowding, crowding, first_token, prefilling
+from bayes_sd.law.latency import Array
 from bayes_sd.law.load import in_flight_at
 from bayes_sd.law.queueing import queue
-from bayes_sd.law.tails import LEVELS, PERCENTILES, Part, Z
+from bayes_sd.law.tails import PERCENTILES, Part, Z
 from bayes_sd.model.setups import Setup
 from bayes_sd.model.spread import SOURCES, TIMINGS, State, corrections_for, parts_of
 from bayes_sd.posterior import Posterior
@@ -33,6 +34,7 @@ class Load(NamedTuple):
     closed: bool = False
     gaps: float = 1.0  # see `law.load.variability`
     client_cap: float = math.inf  # of an open loop
+    requests: Array = math.inf  # that the percentiles are taken over: loads × 1, for benchmarks
 
 
 class Predictor(Curves):
@@ -277,7 +279,7 @@ class Outcome:
         if percentile == 50:
             ratio = tails.median(mean, parts, by_part) / mean
         else:
-            ratio = 1 + tails.upper_excess(parts, LEVELS[percentile], by_part) / mean
+            ratio = 1 + tails.upper_excess(parts, percentile, by_part, self.load.requests) / mean
         # By Markov's inequality, no p95 is over 20 times the mean.
         return np.asarray(np.minimum(ratio, 100 / (100 - percentile)))
 

@@ -42,7 +42,7 @@ def predictive_draws(posterior: Posterior, runs: pd.DataFrame, metric: str) -> n
     """Runs × draws."""
     predictor = Predictor(posterior)
     draws = np.empty((len(runs), predictor.draws.count))
-    for part in simulate(predictor, _offered(posterior, runs), metric):
+    for part in simulate(predictor, _offered(posterior, runs), metric, runs=runs):
         draws[part.rows] = part.values
     return draws
 

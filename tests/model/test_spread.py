@@ -25,7 +25,7 @@ def state_of(latency, elasticity=0.2, burst=0.0):
 
 def excess(state, corrections=UNCORRECTED):
     """Seconds from the mean latency to its p99."""
-    return tails.upper_excess(list(parts_of("latency", state).values()), LEVELS[99], corrections)
+    return tails.upper_excess(list(parts_of("latency", state).values()), 99, corrections)
 
 
 def calibrated(state, above, inherited=None):
