@@ -18,6 +18,7 @@ from bayes_sd.prediction.caveats import has_own_acceptance
 from bayes_sd.runs.columns import canonical_value
 from bayes_sd.servers.refusals import sglang_loads
 from bayes_sd.servers.spec import checkpoint_for
+from bayes_sd.servers.versions import engine_family
 
 _USUAL_METHOD, _USUAL_K = "eagle3", 6
 # Past the usual k, one more draft changes little, so a long block is tried in steps.
@@ -125,7 +126,7 @@ class _Search:
         checkpoint = checkpoint_for(self._model, self._catalogue.llm(self._model))
         self._listed = [] if self._is_sized else self._catalogue.drafters_for(checkpoint)
         engines = lists.get("engine") or [fixed.get("engine", "")]
-        if all(str(engine).lower().startswith("sglang") for engine in engines):
+        if all(engine_family(str(engine)) == "sglang" for engine in engines):
             self._listed = [entry for entry in self._listed if sglang_loads(entry.name)]
 
     def methods(self, asked: bool) -> list[str]:

@@ -25,15 +25,10 @@ class Fleet:
     tiers: tuple[Tier, ...] = ()
 
 
-def is_vllm(server: ServerSpec) -> bool:
-    """A server whose engine is not known is taken to be."""
-    return (server.engine or "vllm").startswith("vllm")
-
-
 def own_engine(server: ServerSpec) -> str:
     """The one that the figures are for, if its command can be written, and otherwise vLLM."""
     is_written = not server.pools and not refusal_of_sglang(server)
-    return "sglang" if server.engine.startswith("sglang") and is_written else "vllm"
+    return "sglang" if server.family == "sglang" and is_written else "vllm"
 
 
 def sglang_warnings(server: ServerSpec) -> list[str]:
@@ -64,7 +59,7 @@ def _manifests(fleet: Fleet, decision: str, prometheus: str | None, namespace: s
             f"--namespace must be up to 63 lower-case letters, digits and dashes, not {namespace!r}"
         )
     address = USUAL_PROMETHEUS if prometheus is None else _checked(prometheus)
-    engine = _engine(fleet, "sglang" if server.engine.startswith("sglang") else "vllm")
+    engine = _engine(fleet, "sglang" if server.family == "sglang" else "vllm")
     text = kubernetes.manifests(
         fleet.launch,
         engine,
@@ -102,7 +97,7 @@ def _engine(fleet: Fleet, name: str) -> Engine:
         raise InputError(
             f"{refusal.reason}. Ask again with --engine sglang, or another --drafter or --method"
         )
-    if not server.engine.startswith("sglang"):
+    if server.family != "sglang":
         warn(f"The figures are for {server.engine or 'vLLM'}, not SGLang. For its own, give --engine sglang.")
     warn(*sglang_warnings(server))
     return partial(sglang_command.process, batch_cap=fleet.batch_cap)

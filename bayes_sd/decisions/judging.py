@@ -111,10 +111,6 @@ class Judge:
         draws = min(_FINER * max(self.draws, DEFAULT_COUNT), MOST_DRAWS)
         return self if draws == self.draws else Judge(self._predictors, self.demand, self.slos, draws)
 
-    def _place_in_range(self, name: str) -> np.ndarray:
-        """Where each draw falls in a range that the user gave, from 0 to 1."""
-        return (self.predictor.draws.normal(f"range[{name}]").argsort() + 0.5) / self.draws
-
     def margin(self, confidence: float) -> float:
         """How far from the confidence a share of the draws must be, to be surely on its side."""
         return _CLOSE * math.sqrt(confidence * (1 - confidence) / self.draws)
@@ -124,7 +120,9 @@ class Judge:
         low, high, closed, gaps, client_cap, *_ = self.demand
         counts = np.asarray(replicas, dtype=float)
         if across_range and low < high:
-            amounts = (low + (high - low) * self._place_in_range("load")) / counts[:, None]
+            amounts = (low + (high - low) * self.predictor.draws.uniform("load in its range")) / counts[
+                :, None
+            ]
         else:
             amounts = high / counts
         return Load(np.ceil(amounts) if closed else amounts, closed, gaps, client_cap)
@@ -173,7 +171,7 @@ class Judge:
         low, high = self.demand.alpha
         alphas = low + (high - low) * (np.arange(_ALPHA_STEPS) + 0.5) / _ALPHA_STEPS
         curves = [self.predictor.curve(replace(setup, alpha=alpha), new_run=False) for alpha in alphas]
-        step = (self._place_in_range("alpha") * _ALPHA_STEPS).astype(int)
+        step = (self.predictor.draws.uniform("alpha in its range") * _ALPHA_STEPS).astype(int)
         mixed: dict[str, Any] = {
             name: np.choose(step, [getattr(curve, name) for curve in curves])
             for name in ("latency", "rounds", "rounds_cv2")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from bayes_sd.catalogue import model_basename
-from bayes_sd.decisions.emitting import is_vllm, own_engine, sglang_warnings
+from bayes_sd.decisions.emitting import own_engine, sglang_warnings
 from bayes_sd.deploy.launch import DRAFTER_PLACEHOLDER, LaunchPlan, placeholder_for
 from bayes_sd.deploy.processes import FIRST_NODE, THIS_NODE
 from bayes_sd.errors import Detail
@@ -21,7 +21,7 @@ def launch_warnings(posterior: Posterior, setup: Setup, launch: LaunchPlan, *, w
     server, target, messages = launch.server, setup.deployment, []
     if own_engine(server) == "sglang":
         messages += sglang_warnings(server)
-    elif not is_vllm(server):
+    elif server.family != "vllm":
         messages.append(f"The figures are for {target.engine}, but the arguments are vLLM's.")
     messages += _about_the_checkpoint(launch, was_served)
     messages += drafter_warnings(posterior, setup)

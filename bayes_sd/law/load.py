@@ -24,7 +24,7 @@ def batch_seen(in_flight: Array, gaps: Array) -> Array:
 
 
 def share_of_rate(latency: Array, seconds: Array, length_cv: Array) -> Array:
-    """The share of its rate that is felt in a benchmark which sends for `seconds`, from idle, and then drains.
+    """The share of its rate that is felt in a benchmark which starts idle, sends for `seconds` and drains.
 
     Its first requests find nobody there, and nobody follows its last ones, each for the mean time that a
     request in flight has left.

@@ -15,7 +15,7 @@ from bayes_sd.model.ideal import totals
 from bayes_sd.model.likelihood import OBSERVED, at_runs, or_else
 from bayes_sd.model.priors import COST_TAILS, NOISE_TAILS
 from bayes_sd.model.regression import acceptance_coordinates, noise_weights, slowdown_coordinates
-from bayes_sd.model.transform import Regressed, Shifted, marked
+from bayes_sd.model.transform import PartlyCentred, Regressed, Shifted, marked
 
 
 def model_of(design: Design) -> pm.Model:
@@ -30,7 +30,7 @@ def model_of(design: Design) -> pm.Model:
 
         # A deployment's own speed is near 0 as a rule, but a few are far slower.
         share, mean, sd = (data["speeds"][..., column].reshape((-1, 2)) for column in range(3))
-        start = Shifted("speed", offset=speeds)
+        start = Shifted("speed", speeds)
         speed = pm.NormalMixture("deployment_speed", share, mean, sd, dims="deployment", transform=start)
 
         # Its log slowdowns: what all share, its groups such as its GPU, and that speed.
@@ -60,7 +60,7 @@ def model_of(design: Design) -> pm.Model:
         )
 
         # Noise between runs, and the errors that all runs of one server start share.
-        usual, transform = data["in_noise"] @ effect("noise"), Shifted("noise", share=noise_weights(design))
+        usual, transform = data["in_noise"] @ effect("noise"), PartlyCentred("noise", noise_weights(design))
         pm.Normal(
             "log_noise",
             usual,

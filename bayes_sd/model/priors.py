@@ -19,6 +19,7 @@ from bayes_sd.runs.columns import canonical_value
 
 # Degrees of freedom of the Student-t's. A surprise is sooner one run's fluke than one cost's.
 NOISE_TAILS, COST_TAILS = 4, 12
+_CHANCES = ("memory.other_settings", "extrapolation.collapse", "odd_servers.share")
 
 
 class Method(NamedTuple):
@@ -124,7 +125,7 @@ def read_priors(path: str | Path) -> tuple[Priors, set[str], str]:
 
 def _fault_of(name: str, change: dict[str, Any], entry: dict[str, Any]) -> str:
     """Why a change makes no sense or would be ignored, or nothing."""
-    if name in ("memory.other_settings", "extrapolation.collapse") and entry["median"] >= 1:
+    if name in _CHANCES and entry["median"] >= 1:
         return "it is a chance, so its median must be below 1"
     section, _, method = name.partition(".")
     if section != "method":

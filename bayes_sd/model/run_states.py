@@ -15,8 +15,9 @@ from bayes_sd.model.likelihood import at_runs
 from bayes_sd.model.priors import Priors
 from bayes_sd.model.setups import Setup
 from bayes_sd.model.spread import Lengths, State, parts_of
-from bayes_sd.model.spread_calibration import Calibration, calibrate, requests_of
+from bayes_sd.model.spread_calibration import Calibration, calibrate
 from bayes_sd.model.thresholds import RULES
+from bayes_sd.runs.extent import request_counts
 
 # Less is more likely the server's own jitter, which has its source already.
 _LEAST_CV = 0.08
@@ -124,7 +125,7 @@ def _output_spread(runs: pd.DataFrame, state: State) -> tuple[float, float]:
     residuals = [runs.latency_sd_s.to_numpy() / runs.latency_s.to_numpy() - tails.deviation(parts) / mean]
     with np.errstate(divide="ignore", invalid="ignore"):
         for percentile in PERCENTILES[1:]:
-            expected = mean + tails.upper_excess(parts, percentile, plain, requests_of(runs))
+            expected = mean + tails.upper_excess(parts, percentile, plain, request_counts(runs))
             residuals.append(
                 np.log(runs[f"latency_p{percentile}_s"].to_numpy() / seen_centre * centre / expected)
             )

@@ -5,7 +5,7 @@ from bayes_sd.model.setups import Setup, excess_square
 from bayes_sd.servers import footprint
 from bayes_sd.servers.memory import request_bytes
 from bayes_sd.servers.spec import bits_of
-from bayes_sd.servers.versions import NEWEST, engine_family
+from bayes_sd.servers.versions import NEWEST
 
 _PCIE_GB_S, _NETWORK_GB_S = 25.0, 50.0
 # The compute capability, Ampere's and Ada's, on which vLLM chooses FlashAttention 2.
@@ -37,9 +37,7 @@ def serving_of(setup: Setup, token_budget: float = 0.0, *, prefilling: bool = Fa
     linked = bool(gpu and gpu.link_gb_s)
     link = (gpu.link_gb_s if server.gpus <= gpu.nvlink_domain else _NETWORK_GB_S) if gpu and linked else None
     kind, shape = drafter.traits.kind if drafter else "", target.cache_read
-    is_padded = engine_family(server.engine or "vllm") == "vllm" and (
-        (server.version or NEWEST) >= _LOOKUPS_PADDED_FROM
-    )
+    is_padded = server.family == "vllm" and ((server.version or NEWEST) >= _LOOKUPS_PADDED_FROM)
     # A long prompt has more tokens, and each attends to more. Uncached tokens attend to the cached ones too.
     prompt = (setup.input_tokens + excess_square(setup.input_tokens_sd, setup.input_tokens)) * (
         1 + setup.hits

@@ -15,6 +15,7 @@ from bayes_sd.law import tails
 from bayes_sd.law.tails import PERCENTILES
 from bayes_sd.model.priors import NOISE_TAILS, Priors
 from bayes_sd.model.spread import SOURCES, TIMINGS, State, corrections_for, parts_of
+from bayes_sd.runs.extent import request_counts
 
 # For "latency_p95" and the like: "shared" and "deployments" (a mean and a covariance), "variation", "noise".
 Calibration = dict[str, dict[str, Any]]
@@ -69,11 +70,6 @@ def calibrate(
     return calibration
 
 
-def requests_of(runs: pd.DataFrame) -> np.ndarray:
-    """A run that does not give its count is taken to be long."""
-    return runs.requests.fillna(np.inf).to_numpy()
-
-
 def _measured(
     runs: pd.DataFrame, state: State, timing: str, percentile: int
 ) -> tuple[np.ndarray, np.ndarray, Callable[[np.ndarray], np.ndarray]]:
@@ -81,7 +77,11 @@ def _measured(
 
     That is the logarithm of the median over the mean, or of an upper percentile's distance over the mean.
     """
-    parts, expected, requests = list(parts_of(timing, state).values()), state.mean(timing), requests_of(runs)
+    parts, expected, requests = (
+        list(parts_of(timing, state).values()),
+        state.mean(timing),
+        request_counts(runs),
+    )
     sampling = _SAMPLING_ERROR**2 * np.maximum(1 / requests - 1 / _LONG_RUN, 0)
     mean, middle = runs[f"{timing}_s"].to_numpy(), runs[f"{timing}_p50_s"].to_numpy()
 

@@ -76,8 +76,8 @@ class Rules:
     # Lengths whose spread is not known; see `prediction.lengths`.
     most_real_cv: float = 1.25  # chat is near 1
     most_output_cv: float = 1.6  # answers that are code, or a mix of tasks, vary more
-    # Of a percentile's log distance from the mean, where only the standard deviation is known. A log-normal and
-    # a gamma of one spread differ by about this much.
+    # Of a percentile's log distance from the mean, where only the standard deviation is known. A log-normal
+    # and a gamma of one spread differ by about this much.
     shape_sd: float = 0.12
     even_share: float = 0.1  # the chance that they are all alike
     same_workload_share: float = (

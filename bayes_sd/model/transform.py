@@ -81,16 +81,13 @@ class Regressed(Transform):
 
 
 class Shifted(Transform):
-    """The distance from an `offset`, at which the chains start, or from a `share` of the prior's mean.
-
-    That share is all of it where the runs say nothing, as in an uncentred model, and else less.
-    """
+    """The distance from the point at which the chains start."""
 
     name = "shifted"
     ndim_supp = 0
 
-    def __init__(self, name: str, **figures: np.ndarray) -> None:
-        self.figures = marked(figures, f"{name} ")
+    def __init__(self, name: str, shift: np.ndarray) -> None:
+        self.figures = marked({"shift": shift}, f"{name} ")
 
     def backward(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
         return value + self._shift(inputs)
@@ -102,4 +99,11 @@ class Shifted(Transform):
         return pt.zeros_like(value)
 
     def _shift(self, inputs: tuple[TensorVariable, ...]) -> TensorVariable:
-        return self.figures["share"] * inputs[-2] if "share" in self.figures else self.figures["offset"]
+        return self.figures["shift"]
+
+
+class PartlyCentred(Shifted):
+    """The distance from a share of the prior's mean: all of it where the runs say nothing, and else less."""
+
+    def _shift(self, inputs: tuple[TensorVariable, ...]) -> TensorVariable:
+        return self.figures["shift"] * inputs[-2]

@@ -5,12 +5,13 @@ from statistics import NormalDist
 import numpy as np
 import pandas as pd
 
-from bayes_sd.law.load import batch_seen, variability
+from bayes_sd.law.load import batch_seen, share_of_rate, variability
 from bayes_sd.model.findings import SATURATED, SET_ASIDE, USED
 from bayes_sd.model.setups import Setup
 from bayes_sd.model.thresholds import RULES
+from bayes_sd.runs.extent import sending_seconds
 from bayes_sd.screening.benchmark_faults import with_faults, without_faults
-from bayes_sd.screening.prefill_load import prompt_cvs, token_budgets
+from bayes_sd.screening.prefill_load import length_cvs, token_budgets
 
 _NUDGE = 1e-6  # for a slope by finite differences
 _TINY = 1e-9
@@ -110,11 +111,17 @@ def _screened(runs: pd.DataFrame, setups: list[Setup]) -> pd.DataFrame:
     )
     saturated = status == SATURATED
 
-    # The first and last requests of a run that drains meet fewer others.
-    edges = np.where(unfinished == 0, np.sqrt(np.clip(np.nan_to_num(achieved / offered, nan=1.0), 0, 1)), 1.0)
+    steady = (status == USED) & ~cut_off & ~wave
+    prompt_cv, output_cv = length_cvs(runs, setups, steady)
+    # Without a count of its requests, a run's shortfall is taken to be one latency of draining.
+    seconds = (
+        sending_seconds(runs).fillna(latency * runs.achieved_rps / (runs.rps - runs.achieved_rps)).to_numpy()
+    )
+    open_in_flight, more = (
+        offered * each * share_of_rate(each, seconds, output_cv) for each in (latency, latency * (1 + _NUDGE))
+    )
     gaps = variability(runs.arrivals.to_numpy(), runs.burstiness.to_numpy())
-    open_batch = batch_seen(offered * edges * latency, gaps)
-    nudged = batch_seen(offered * edges * latency * (1 + _NUDGE), gaps)
+    open_batch, nudged = batch_seen(open_in_flight, gaps), batch_seen(more, gaps)
     closed_batch = np.clip(
         throughput * latency, np.maximum(RULES.least_closed_batch * concurrency, 1), concurrency
     )
@@ -124,7 +131,6 @@ def _screened(runs: pd.DataFrame, setups: list[Setup]) -> pd.DataFrame:
     latency_sd = np.where(
         wave, np.hypot(latency_sd, RULES.wave_sd * (1 - in_flight / concurrency)), latency_sd
     )
-    steady = (status == USED) & ~cut_off & ~wave
     batch = np.where(
         saturated, np.maximum(throughput * service, 1), np.where(closed, closed_batch, open_batch)
     )
@@ -148,13 +154,13 @@ def _screened(runs: pd.DataFrame, setups: list[Setup]) -> pd.DataFrame:
             "running": np.where(
                 saturated & ~wave,
                 batch,
-                np.where(wave, np.maximum(in_flight, 1), np.where(closed, batch, offered * edges * latency))
+                np.where(wave, np.maximum(in_flight, 1), np.where(closed, batch, open_in_flight))
                 * (1 - np.nan_to_num(waiting)),
             ),
             "at_cap": saturated & queued & ~wave,
             "steady": steady,
             "decoding": decoding,
-            "prompt_cv": prompt_cvs(runs, setups, steady),
+            "prompt_cv": prompt_cv,
         }
     )
     return screened.assign(

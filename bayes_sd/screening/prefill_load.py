@@ -1,4 +1,4 @@
-"""What the prefill queue needs to know of each run before any fit: its prompts' spread and token budget."""
+"""What the prefill queue needs to know of each run before any fit: its lengths' spread and token budget."""
 
 import numpy as np
 import pandas as pd
@@ -9,8 +9,11 @@ from bayes_sd.model.setups import Setup
 from bayes_sd.model.thresholds import RULES
 
 
-def prompt_cvs(runs: pd.DataFrame, setups: list[Setup], steady: np.ndarray) -> np.ndarray:
-    """The stated spread, or else the outputs': tools draw both alike, and real traffic is uneven in both."""
+def length_cvs(runs: pd.DataFrame, setups: list[Setup], steady: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of the prompts and of the outputs. Where they are not stated, the latencies show the outputs'.
+
+    That stands in for the prompts' too: tools draw both alike, and real traffic is uneven in both.
+    """
     sigma = (np.log(runs.latency_p95_s / runs.latency_p50_s) / Z[95]).fillna(
         np.log(runs.latency_p99_s / runs.latency_p50_s) / Z[99]
     )
@@ -21,7 +24,7 @@ def prompt_cvs(runs: pd.DataFrame, setups: list[Setup], steady: np.ndarray) -> n
     shown = calm.where(calm > RULES.uneven_latency_cv, 0.0).clip(upper=RULES.most_real_cv)
     outputs = (runs.output_tokens_sd / runs.output_tokens).fillna(shown).to_numpy()
     stated = np.array([setup.prompt_cv for setup in setups])
-    return np.where(np.isnan(stated), outputs, stated)
+    return np.where(np.isnan(stated), outputs, stated), outputs
 
 
 def token_budgets(setups: list[Setup], running: np.ndarray) -> np.ndarray:

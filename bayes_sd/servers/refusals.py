@@ -126,7 +126,7 @@ def sglang_loads(drafter: str) -> bool:
 
 def refusal_of_version(server: ServerSpec, version: Version) -> Refusal | None:
     release, llm = f"vLLM {version[0]}.{version[1]}", server.llm
-    if server.engine.startswith("sglang") and (found := refusal_of_sglang(server)):
+    if server.family == "sglang" and (found := refusal_of_sglang(server)):
         return found
     if (prefill := server.prefill_worker) and (found := refusal_of_version(prefill, version)):
         return found

@@ -160,11 +160,16 @@ class ServerSpec:
         return self.max_num_batched_tokens or usual
 
     @property
+    def family(self) -> str:
+        """Of its engine, such as "vllm" or "sglang"."""
+        return engine_family(self.engine)
+
+    @property
     def cuda_graph_tokens(self) -> int:
         """The most tokens of one rank's step that run under CUDA graphs. A larger step runs eagerly."""
         if self.eager:
             return 0
-        if self.engine.startswith("sglang"):
+        if self.family == "sglang":
             return (self.max_num_seqs or sglang_graph_requests(self.gpu, self.tensor_parallel)) * (self.k + 1)
         return graph_tokens(likely_version(self.engine), self.gpu, self.llm)
 
@@ -188,7 +193,7 @@ class ServerSpec:
         is_chosen = (
             self.llm.fp8_cache_on_blackwell
             and bool(self.gpu and self.gpu.is_data_centre_blackwell)
-            and engine_family(self.engine) in ("", "vllm")
+            and self.family == "vllm"
             and likely_version(self.engine) >= BLACKWELL_FP8_CACHE_FROM
         )
         return is_chosen or declares_fp8_cache(self.checkpoint, self.llm)

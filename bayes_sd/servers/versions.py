@@ -133,7 +133,8 @@ def likely_version(engine: str) -> Version:
 
 
 def engine_family(engine: str) -> str:
-    return re.split(r"[^a-z]", engine, maxsplit=1)[0]
+    """An engine that is not named is taken to be vLLM."""
+    return re.split(r"[^a-z]", engine.lower(), maxsplit=1)[0] or "vllm"
 
 
 def release_of(engine: str) -> list[int]:
@@ -143,7 +144,7 @@ def release_of(engine: str) -> list[int]:
 
 def lineage_of(engine: str) -> tuple[str, float]:
     """An engine's family, and about when it came out, in years. A blank is the newest vLLM."""
-    family, now = engine_family(engine) or "vllm", _RELEASED["vllm"][NEWEST]
+    family, now = engine_family(engine), _RELEASED["vllm"][NEWEST]
     family = "trtllm" if family in ("tensorrt", "trt") else family
     if date := re.search(r"(?<![\d.])(20[2-9]\d)-?(0[1-9]|1[0-2])", engine):
         return family, min(int(date[1]) + (int(date[2]) - 0.5) / 12, now)

@@ -80,7 +80,9 @@ def check_drift(posterior: Posterior, runs: pd.DataFrame, metric: str) -> Drift:
         )
     # An overload is held against steady traffic, since a run of any length would end in a finite time.
     # The draws of one setup share their run noise, which only makes the alarm more cautious.
-    draws = predictive_draws(posterior, runs.assign(requests=runs.requests.mask(overloaded)).iloc[kept], metric)
+    draws = predictive_draws(
+        posterior, runs.assign(achieved_rps=runs.achieved_rps.mask(overloaded)).iloc[kept], metric
+    )
     observed = np.where(overloaded, np.inf, observed)[kept]
     values = np.column_stack([draws, observed])
     middle = np.minimum(np.median(draws, axis=1), 1e9)[:, None]

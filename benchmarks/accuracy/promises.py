@@ -34,6 +34,13 @@ def p95_at(runs, rate):
     )
 
 
+def p95_on_the_line(sweep, rate):
+    """Past the sweep's end, on the line through its last two rates."""
+    last = sweep.nlargest(2, "rps")
+    with np.errstate(divide="ignore"):
+        return 1 / np.maximum(np.polyval(np.polyfit(last.rps, 1 / last.latency_p95_s, 1), rate), 0)
+
+
 def promises(number, data):
     fit, truth = fit_and_truth(data)
     model = sorted(truth.model.unique())[number]
@@ -50,12 +57,16 @@ def promises(number, data):
                 found = fit.recommend(**asked, slo={"latency_p95": slo}, confidence=0.9, draws=500).candidates
                 # The set has no run without speculation, so that candidate cannot be scored.
                 ks = found.k[(found.k > 0) & found.meets_slo]
-                yield {
-                    "loads": loads,
-                    "promised": len(ks) > 0,
-                    "held": len(ks) > 0 and p95[ks.iloc[0]] <= slo,
-                    "unreached": len(ks) > 0 and np.isinf(p95[ks.iloc[0]]),
-                }
+                row = {"loads": loads, "promised": len(ks) > 0}
+                if row["promised"] and np.isfinite(measured := p95[ks.iloc[0]]):
+                    row |= {"held": measured <= slo, "over": measured > slo}
+                elif row["promised"]:
+                    sweep = runs[runs.k == ks.iloc[0]]
+                    row |= {
+                        "past": rate / sweep.rps.max() - 1,
+                        "on_line": p95_on_the_line(sweep, rate) <= slo,
+                    }
+                yield {"held": False, "over": False, "past": np.nan, "on_line": False} | row
 
 
 def report(found):
@@ -66,8 +77,10 @@ def report(found):
             "SLOs": len(some),
             "Promised": some.promised.sum(),
             "Held": held,
-            "Measured over the SLO": (some.promised & ~some.held & ~some.unreached).sum(),
-            "Past the sweep's last steady rate": some.unreached.sum(),
+            "Measured over the SLO": some.over.sum(),
+            "Past the sweep's last steady rate": some.past.count(),
+            "By at most": percent(some.past.max()),
+            "Within the SLO on the sweep's line": some.on_line.sum(),
         }
 
 

@@ -42,6 +42,7 @@ def test_a_file_can_add_a_method(read):
         ("[bend]\ntokens = { spread = 0.3 }", "no field 'spread'"),
         ("[extrapolation]\nk = { median = 0.2, spread = 0.3 }", "no field 'spread'"),
         ("[memory]\nother_settings = { median = 2 }", "it is a chance"),
+        ("[odd_servers]\nshare = { median = 1 }", "it is a chance"),
         ("[method]\nngram = { size = 0.1 }", "a lookup has no model"),
         ('[method]\nEAGLE-3 = { kind = "parallel" }', "spell that method eagle3"),
         ('[method]\noff = { kind = "parallel" }', "no speculation"),

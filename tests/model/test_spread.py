@@ -6,7 +6,7 @@ import pytest
 
 from bayes_sd.law import tails
 from bayes_sd.law.first_token import FirstToken
-from bayes_sd.law.tails import LEVELS, Spread
+from bayes_sd.law.tails import Spread
 from bayes_sd.model.priors import default_priors
 from bayes_sd.model.spread import SOURCES, Lengths, State, parts_of
 from bayes_sd.model.spread_calibration import calibrate

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from bayes_sd.decisions.emitting import is_vllm
 from bayes_sd.decisions.question import Question
 from bayes_sd.model.setups import Setup
 
@@ -26,7 +25,7 @@ def servers_table(
 ) -> pd.DataFrame:
     found = question.candidates
     # `measure` reads vLLM's own metrics, and would put another engine's label on vLLM's times.
-    own = [index for index in chosen if is_vllm(found.setups[index].server)]
+    own = [index for index in chosen if found.setups[index].server.family == "vllm"]
     if len(own) < len(chosen):
         messages.append(
             "`bayes-sd measure` works only with vLLM. On another engine, run these loads with its own "
