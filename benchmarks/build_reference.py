@@ -17,6 +17,7 @@ from bayes_sd.fitting.diagnostics import judge
 from bayes_sd.fitting.effort import EFFORTS
 from bayes_sd.fitting.problem import pose
 from bayes_sd.fitting.run import fit_posterior
+from bayes_sd.law.first_token import USUAL_OPENING
 from bayes_sd.model.findings import SET_ASIDE
 from bayes_sd.model.hierarchy import COLUMNS, SOURCE
 from bayes_sd.model.measured_range import measured_range_of
@@ -87,7 +88,7 @@ def shared_part(fit: Posterior) -> Posterior:
     runs = fit.runs[is_kept]
     setups = setups_of(runs, fit.catalogue, fit.priors)
     # The sets' tools and prompts say nothing about a user's, and their batch caps are not kept.
-    blank = {"fill": 1.0, "workloads": [], "filled": [], "accepted_to": {}}
+    blank = {"fill": 1.0, "opening": USUAL_OPENING, "workloads": [], "filled": [], "accepted_to": {}}
     return replace(
         fit,
         variables=effects,

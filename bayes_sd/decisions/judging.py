@@ -120,9 +120,8 @@ class Judge:
         low, high, closed, gaps, client_cap, *_ = self.demand
         counts = np.asarray(replicas, dtype=float)
         if across_range and low < high:
-            amounts = (low + (high - low) * self.predictor.draws.uniform("load in its range")) / counts[
-                :, None
-            ]
+            place = self.predictor.draws.uniform("load in its range")
+            amounts = (low + (high - low) * place) / counts[:, None]
         else:
             amounts = high / counts
         return Load(np.ceil(amounts) if closed else amounts, closed, gaps, client_cap)

@@ -15,6 +15,10 @@ from bayes_sd.law.load import batch_seen
 _STEPS_SHARED = 1.5
 # The share of a server's time that prefills are taken never to pass: the wait has a pole at 1.
 MOST_PREFILLING = 0.9
+# The share of a closed loop's requests that open it together: most harnesses send ten for each client.
+USUAL_OPENING = 0.1
+# The share of the batch's prefills that a later request waits for: by chance, and if all take equally long.
+_REGROUPED, _REGROUPED_IN_STEP = 0.04, 0.5
 
 
 class Crowding(NamedTuple):
@@ -56,6 +60,16 @@ def crowding(gaps: Array, per_step: Array, prompt_cv: Array) -> Crowding:
 
 def bunching_of(gaps: Array, prompt_cv: Array) -> Array:
     return gaps + np.minimum(gaps, 1.0) * prompt_cv**2
+
+
+def burst_factor(opening: Array, batch: Array, chunks: Array, in_step: Array) -> Array:
+    """On `Delays.burst`. The share `opening` of a closed loop's requests are its first wave.
+
+    Those wait for half of its prefills. Requests that stay `in_step` end together and start together again,
+    though no more of them than two steps can prefill.
+    """
+    again = _REGROUPED + in_step * _REGROUPED_IN_STEP / np.hypot(1, (batch - 1) * chunks / 2)
+    return (np.minimum(opening, 1.0) / 2 + again) / (USUAL_OPENING / 2 + _REGROUPED)
 
 
 def prefilling(xp: Any, in_flight: Array, c2_prefill: Array, latency: Array) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from bayes_sd.law import bends
-from bayes_sd.law.first_token import crowding
+from bayes_sd.law.first_token import USUAL_OPENING, burst_factor, crowding
 from bayes_sd.law.latency import COSTS, DRAFT_COSTS, TARGET_COSTS, TERM_OF_COST
 from bayes_sd.law.load import in_flight_at, variability
 from bayes_sd.law.pools import wait_behind
@@ -240,6 +240,9 @@ def _at_runs(
     ranks = np.array([setup.deployment.prefill_ranks for setup in setups])
     in_flight, gaps = in_flight * (ranks == 0), gaps * (ranks == 0)
     crowd = crowding(gaps, in_flight / (rough + 1), screened.prompt_cv.to_numpy())
+    chunks = np.array([setup.uncached for setup in setups]) / budgets * (ranks == 0)
+    opening = (batch / runs.requests).fillna(USUAL_OPENING).to_numpy()
+    bursting = burst_factor(opening, batch, chunks, np.array([setup.stays_in_step for setup in setups]))
     if ranks.any():  # the wait for a separate pool, in prefills
         wait = wait_behind(screened.prefilling.to_numpy(), ideal.pool_service(setups), np.maximum(ranks, 1))
         crowd = crowd._replace(neighbours=crowd.neighbours + wait)
@@ -250,14 +253,14 @@ def _at_runs(
         "limit_growth": (limit_above - limit) / _NUDGE,
         "excess_growth": (excess_above - excess) / _NUDGE,
         "crowding": np.stack(np.broadcast_arrays(*crowd), axis=-1),
-        "chunks": np.array([setup.uncached for setup in setups]) / budgets * (ranks == 0),
+        "chunks": chunks,
         "decoded": np.array([setup.decoded for setup in setups]),
         "batch": batch,
         "prompts": ideal.prompts(setups, batch),
         "further_prompts": ideal.further_prompts(in_flight, gaps) * (runs.arrivals != "closed").to_numpy(),
         "prefills_apart": ranks > 0,
         "in_flight": in_flight,
-        "starts_together": (runs.arrivals == "closed").to_numpy() & (ranks == 0),
+        "burst_factor": (runs.arrivals == "closed").to_numpy() * (ranks == 0) * bursting,
         "saturated": (screened.status == SATURATED).to_numpy(float),
         "decoding_only": screened.decoding.notna().to_numpy(float),
         "feedback": screened.feedback.to_numpy(),

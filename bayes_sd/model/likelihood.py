@@ -67,7 +67,7 @@ def at_runs(xp: Any, variables: Named, data: Named) -> AtRuns:
     crowd, delays = Crowding(*_columns(data["crowding"], 3)), data["usual_delays"]
     found = backlog(xp, smooth, data["in_flight"], prefill, rounds, crowd.bunching)
     mean = smooth + found + data["further_prompts"] * prefill
-    burst = delays[1] * burst * data["starts_together"]
+    burst = delays[1] * burst * data["burst_factor"]
     # The wait for a separate pool follows from its prefills alone, as its capacity does.
     queue = data["prefills_apart"] + (1 - data["prefills_apart"]) * delays[2] * queue
     first = first_token(

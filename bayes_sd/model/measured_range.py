@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bayes_sd.law.first_token import USUAL_OPENING
 from bayes_sd.model.setups import Setup
 from bayes_sd.runs.columns import LAYOUT_COLUMNS, POOL_COLUMNS
 
 # "deployments": their parts and variants by label. "ranges": [lowest, highest] of each of `DIRECTIONS`,
 # for each deployment, drafter and setup, and for EVERYTHING.
-# "accepted_to": the largest k at which each drafter's acceptance was learned. "fill": see `_fill`.
+# "accepted_to": the largest k at which each drafter's acceptance was learned.
+# "fill" and "opening": see their functions.
 # "workloads": see `_workloads`.
 # "token_budget": by deployment, where its runs needed more than the default.
 # "filled": the deployments that were seen at their cap.
@@ -55,6 +57,7 @@ def measured_range_of(runs: pd.DataFrame, setups: list[Setup], screened: pd.Data
             if setup.teaches_acceptance
         },
         "fill": _fill(runs, screened),
+        "opening": _opening(runs, screened),
         "workloads": _workloads(runs, setups, screened),
         "token_budget": {
             setup.deployment.label: budget
@@ -92,6 +95,13 @@ def _fill(runs: pd.DataFrame, screened: pd.DataFrame) -> float:
     """A closed-loop benchmark drains at its end, so its mean batch is this share of its concurrency."""
     drained = (runs.arrivals == "closed") & (runs.concurrency > 1) & ~(runs.unfinished > 0) & screened.steady
     return float((screened.batch / runs.concurrency)[drained].median()) if drained.any() else 1.0
+
+
+def _opening(runs: pd.DataFrame, screened: pd.DataFrame) -> float:
+    """The share of a closed loop's requests that are in its first wave."""
+    together = (runs.arrivals == "closed") & (screened.batch > 1) & screened.steady
+    shares = (screened.batch / runs.requests)[together]
+    return float(shares.fillna(USUAL_OPENING).median()) if len(shares) else USUAL_OPENING
 
 
 def bounds_of(measured_range: MeasuredRange, setup: Setup, direction: str) -> list[float]:

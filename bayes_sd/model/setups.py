@@ -216,6 +216,11 @@ class Setup:
         return float(np.fmax(whole, by_shape)) if self.hits or math.isnan(whole) else whole
 
     @property
+    def stays_in_step(self) -> bool:
+        """Whether its requests are known to take equally many rounds."""
+        return self.output_tokens_sd < 1 and self.k == 0
+
+    @property
     def output_cv(self) -> float:
         return (
             self.output_tokens_sd / self.output_tokens

@@ -64,6 +64,7 @@ class Curve:
     least_decoding: np.ndarray
     pool_service: np.ndarray  # the seconds for which a prompt holds a rank of a separate prefill pool, or 0
     chunks: float  # the uncached prompt over the token budget
+    in_step: bool | np.ndarray  # whether all requests take equally many rounds
     delays: Delays
     lengths: Lengths
     queued_cv: law.Array  # see `Requests`
@@ -107,8 +108,10 @@ def joined(curves: Sequence[Curve]) -> Curve:
 
     own: dict[str, Any] = {
         "labels": tuple(curve.labels[0] for curve in curves),
-        "fits": np.repeat([curve.fits for curve in curves], count),
-        **{name: np.repeat([vars(one)[name] for one in curves], count) for name in ("chunks", "least_ttft")},
+        **{
+            name: np.repeat([vars(one)[name] for one in curves], count)
+            for name in ("fits", "chunks", "in_step", "least_ttft")
+        },
     }
     rest = {
         name: end_to_end(*(vars(curve)[name] for curve in curves)) for name in vars(first).keys() - own.keys()
@@ -165,6 +168,7 @@ class Curves:
             chunks=setup.uncached
             / max(setup.server.token_budget, self.token_budget(setup))
             * (not setup.server.pools),
+            in_step=costed.stays_in_step,
             delays=Delays(
                 *(priors.median(f"ttft.{name}") * self._factor(name, target) for name in Delays._fields)
             ),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bayes_sd.law import pools, tails
-from bayes_sd.law.first_token import Crowding, crowding, first_token, prefilling
+from bayes_sd.law.first_token import Crowding, burst_factor, crowding, first_token, prefilling
 from bayes_sd.law.latency import Array
 from bayes_sd.law.load import in_flight_at
 from bayes_sd.law.queueing import queue
@@ -178,7 +178,10 @@ class Outcome:
     def _state(self) -> State:
         """Without the noise of TTFT, which says nothing about the other timings."""
         curve, load = self._loaded, self.load
-        delays = curve.delays if load.closed and not self._ranks else curve.delays._replace(burst=0.0)
+        usual = self._predictor.posterior.measured_range["opening"]
+        opening = np.where(np.isinf(load.requests), usual, self.batch / load.requests)
+        burst = curve.delays.burst * burst_factor(opening, self.batch, curve.chunks, curve.in_step)
+        delays = curve.delays._replace(burst=burst if load.closed and not self._ranks else 0.0)
         gaps, per_step = 0.0 if load.closed else load.gaps, self.running / (curve.rounds + 1)
         first = first_token(
             np,
