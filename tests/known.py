@@ -69,6 +69,7 @@ class Server:
     costs: dict = field(default_factory=dict)  # changes to the six target costs in COSTS
     speculators: tuple = (Speculator(),)
     batch_cap: int = 256
+    burst: float = _NONE  # see `Delays`
     baseline: bool = True  # whether it counts as measured without speculation
     concurrencies: tuple = (1, 4, 16, 64, 256)  # the measured batches; those above the cap are left out
     columns: dict = field(default_factory=dict)  # any other column of its runs
@@ -195,7 +196,7 @@ def _slowdowns(ideal, priors, setup, server, speculator, doubt):
             owner = target if name in TARGET_COSTS else setup.drafter
             yield (owner.label, name), (cost + _NONE) / usual[name], doubt
     yield (target.label, "saturation"), 1.0, 0.0
-    for name, value in (("wait", 1.0), ("burst", _NONE), ("queue", 1.0)):
+    for name, value in (("wait", 1.0), ("burst", server.burst), ("queue", 1.0)):
         yield (target.label, name), value / priors.median(f"ttft.{name}"), 0.0
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy import stats
 from scipy.optimize import brentq
 
 from bayes_sd.prediction.outcome import TIME_METRICS
@@ -196,3 +197,10 @@ def test_the_mechanisms_alone_come_close_to_the_simulator(batch_cap, burstiness)
         assert median(fit, metric=metric, **case).item() == pytest.approx(run[f"{metric}_s"], rel=within), (
             metric
         )
+
+
+def test_a_standard_deviation_alone_leaves_room_for_more_than_one_shape():
+    case = {"k": 0, "concurrency": 1, "output_tokens": 200, "output_tokens_sd": 200}
+    mean, p90 = (known_fit().predict(**case, metric=metric) for metric in ("latency", "latency_p90"))
+    for lengths in (stats.expon(), stats.lognorm(np.log(2) ** 0.5, scale=0.5**0.5)):
+        assert p90.lower.item() < lengths.ppf(0.9) * mean["median"].item() < p90.upper.item()
