@@ -18,13 +18,13 @@ from bayes_sd.model.hierarchy import (
     COLUMNS,
     DELAYS,
     GROUPS,
-    MOVES,
     NOISES,
     SHAPES,
     TERMS,
     Hierarchy,
     Member,
     curve_basis,
+    moves_of,
 )
 from bayes_sd.model.ideal import PAPER_COSTS, QUOTED_BATCH, Ideal, work_of
 from bayes_sd.model.setups import Setup, typical_setups
@@ -105,7 +105,7 @@ def build_design(
         "knot_fraction": fraction,
     }
 
-    used = {cell.term for cell in cells}
+    used, moves = {cell.term for cell in cells}, moves_of(targets.values())
     coords: dict[str, list[Any]] = {
         "deployment": list(targets),
         "drafter": list(drafters),
@@ -113,7 +113,7 @@ def build_design(
         "server_start": list(dict.fromkeys(starts)),
         "slowdown": [f"{term} of {owner}" for owner, term in cells],
         "term": [term for term in TERMS if term in used],
-        "cost": [column for column, moved in MOVES.items() if not used.isdisjoint(moved)],
+        "cost": [column for column, moved in moves.items() if not used.isdisjoint(moved)],
         "draft_cost": list(DRAFT_COSTS),
         "noise_of": list(NOISES),
         "shape": list(SHAPES),
@@ -140,7 +140,7 @@ def build_design(
     cell_method = np.full(len(cells) + 1, of_methods.size)
     cell_method[grid(drafters, DRAFT_COSTS)] = structure["in_method"] @ of_methods
     structure |= {
-        "moves": np.array([[term in MOVES[column] for term in coords["term"]] for column in coords["cost"]]),
+        "moves": np.array([[term in moves[column] for term in coords["term"]] for column in coords["cost"]]),
         "is_cost": np.array([term in COSTS for term in coords["term"]]),
         "in_groups": np.hstack([structure[f"in_{group}"] for group in GROUPS]),
         "cell_deployment": cell_deployment,

@@ -5,7 +5,7 @@ an unmeasured model or GPU gets its band.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +29,12 @@ DELAYS = Delays._fields
 TERMS = (*COSTS, *DELAYS, "saturation", *BENDS)
 # What a group has an effect on, and the terms that each of those moves.
 MOVES = {EVERY: COSTS, **{name: (name,) for name in TARGET_COSTS}, "drafting": DRAFT_COSTS, "waiting": DELAYS}
+# Hardware outside the catalogue has these too. A token takes the same arithmetic to prefill, decode or
+# verify, which says nothing about the time that a drafter takes to read its weights.
+OF_UNKNOWN_HARDWARE = {
+    "arithmetic": ("c2_prompt", "c2_decode", "c2_draft"),
+    "drafter": tuple(name for name in DRAFT_COSTS if name != "c2_draft"),
+}
 GROUPS = ("hardware", "model", "family", "engine", "source", "variant")
 NOISES = ("run", "ttft")
 # The coefficients of an acceptance curve. `hit` is for the share of steps in which a look-up finds a draft.
@@ -106,8 +112,10 @@ class Hierarchy:
             if member.is_novel:
                 return priors.normal(f"acceptance.{_SHAPE_PRIORS[column]}")
             return 0.0, priors.median(f"acceptance.{column}_variation")
-        if member.is_novel:
+        if member.is_novel and column != "drafting":
             return 0.0, priors.median(f"variation.unknown_hardware{'_part' * (column != EVERY)}")
+        if column in OF_UNKNOWN_HARDWARE:
+            return 0.0, 0.0
         if column in DELAYS:
             return 0.0, priors.normal(f"ttft.{column}")[1]
         if group == "shared" and column not in COSTS:
@@ -126,8 +134,10 @@ class Hierarchy:
         priors, llm = self.priors, target.server.llm
         if term in DELAYS:
             return priors.median(f"ttft.{term}_variation")
-        if term not in COSTS:
-            return priors.median("bend.saturation" if term == "saturation" else "bend.tokens")
+        if term == "saturation":
+            return priors.median("bend.saturation")
+        if term in BENDS:
+            return priors.median("bend.unknown_hardware" if target.memory_bytes is None else "bend.tokens")
         if term in DRAFT_COSTS:
             return priors.median("variation.kernel" if term == "c1_context" else "variation.drafter")
         is_sparse = target.expert_share or llm.recurrent_layers
@@ -140,6 +150,10 @@ class Hierarchy:
 
     def _for(self, member: Member, target: Deployment) -> Member:
         return member if self._pools else member._replace(owner=target.label)
+
+
+def moves_of(targets: Iterable[Deployment]) -> dict[str, tuple[str, ...]]:
+    return MOVES | OF_UNKNOWN_HARDWARE if any(one.memory_bytes is None for one in targets) else MOVES
 
 
 def curve_basis(positions: np.ndarray) -> np.ndarray:

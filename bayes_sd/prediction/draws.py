@@ -15,7 +15,7 @@ import numpy as np
 from bayes_sd.law.bends import BENDS
 from bayes_sd.law.latency import COSTS, DRAFT_COSTS
 from bayes_sd.model.batch_cap import Limits, prior_limits
-from bayes_sd.model.hierarchy import GROUPS, MOVES, NOISES, SHAPES, Member, curve_basis
+from bayes_sd.model.hierarchy import EVERY, GROUPS, NOISES, SHAPES, Member, curve_basis, moves_of
 from bayes_sd.model.ideal import PAPER_COSTS
 from bayes_sd.model.priors import COST_TAILS, NOISE_TAILS
 from bayes_sd.model.published import Published
@@ -72,7 +72,7 @@ class Draws:
         label = self._tied(owner).label if isinstance(owner, Drafter) else owner.label
         own = self._hierarchy.own_sd(term, target) * self._shuffled(f"{term} of {label}", COST_TAILS)
         found = own + self._effect(shared, term)
-        for column, moved in MOVES.items():
+        for column, moved in moves_of([target]).items():
             if term in moved:
                 found += self._pooled(target, column)
         if isinstance(owner, Drafter) and term in DRAFT_COSTS:
@@ -150,7 +150,7 @@ class Draws:
         found = sum(
             self._effect(member, column) for member in self._members(target) if member.group in GROUPS
         )
-        if MOVES[column] != COSTS:
+        if column != EVERY:
             return np.asarray(found)
         if (speed := self.stored("deployment_speed", target.label)) is None:
             (_, _, usual_sd), (share, mean, sd) = self._hierarchy.speeds(target)

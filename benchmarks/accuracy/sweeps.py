@@ -9,6 +9,8 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from bayes_sd import read_runs
+from bayes_sd.files import DATA_DIR
 from bayes_sd.prediction.acceptance import survival_at
 from bayes_sd.prediction.draws import Draws
 from bayes_sd.runs import validate_cases
@@ -85,6 +87,14 @@ def lengths(number, data):
     return fold(runs.drop(own.index), tests)
 
 
+def own_cpu(data):
+    runs = described(read_runs(DATA_DIR / "cpu-runs" / "runs.csv"))
+    high = runs.achieved_rps > runs.groupby(["model", "k"]).achieved_rps.transform("max") / 2
+    return fold(
+        runs[~high], [("Our CPU runs, above half of the throughput", ["latency"], runs[high])], "reference"
+    )
+
+
 def acceptance(data):
     """The table has no timings, and acceptance shares no parameter with them.
 
@@ -151,6 +161,7 @@ TABLES = {
             partial(unseen_settings),
             *(partial(high_load, prior) for prior in ("weak", "others")),
             *(partial(lengths, number) for number in range(4)),
+            partial(own_cpu),
             partial(acceptance),
         ],
         report,

@@ -122,3 +122,13 @@ def test_local_folds_and_a_dask_cluster_give_the_same_scores(runs, tmp_path):
     assert json.loads(remote.stdout)["scores"] == [pytest.approx(found)]
     assert found["runs"] >= 6 and found["error"] < 0.3 and found["coverage_95"] > 0.6
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_light_loads_on_unknown_hardware_give_bands_that_hold_at_heavy_ones(runs):
+    """There a drafted token costs as much as a prompt's, though the drafter's own passes are quick."""
+    predictions = bayes_sd.validate(runs, holdout="high-load", progress=False).predictions
+    assert (
+        len(predictions) == 33
+        and predictions.observed.between(predictions.lower, predictions.upper).mean() > 0.75
+    )
