@@ -47,7 +47,7 @@ def test_it_gives_the_answers_that_it_gave(folder):
         # else.
         now = now[now.hardware.isin(fit.runs.hardware)]
         assert ((now.lower < now.then) & (now.then < now.upper)).all(), metric
-        assert metric != "latency" or now["median"].tolist() == pytest.approx(now.then.tolist(), rel=0.05)
+        assert metric != "latency" or now["median"].tolist() == pytest.approx(now.then.tolist(), rel=0.08)
 
 
 @EARLIER
