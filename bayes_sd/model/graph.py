@@ -14,19 +14,21 @@ from bayes_sd.model.hierarchy import COLUMNS, GROUPS
 from bayes_sd.model.ideal import totals
 from bayes_sd.model.likelihood import OBSERVED, at_runs, or_else
 from bayes_sd.model.priors import COST_TAILS, NOISE_TAILS
-from bayes_sd.model.regression import acceptance_coordinates, noise_weights, slowdown_coordinates
-from bayes_sd.model.transform import PartlyCentred, Regressed, Shifted, marked
+from bayes_sd.model.regression import acceptance_coordinates, nesting, noise_weights, slowdown_coordinates
+from bayes_sd.model.transform import Nested, PartlyCentred, Regressed, Shifted, marked
 
 
 def model_of(design: Design) -> pm.Model:
     coordinates, speeds = slowdown_coordinates(design)
+    nested = {group: Nested(f"{group} effect", figures) for group, figures in nesting(design).items()}
     with pm.Model(coords=design.coords, check_bounds=False) as model:
         data = {name: pm.Data(name, array) for name, array in design.data.items()} | marked(design.structure)
 
         def effect(group: str) -> pt.TensorVariable:
             """Levels × costs: around 0, or around what the reference learned."""
             mean, sd = data[f"{group}_mean"], data[f"{group}_sd"]
-            return pm.Normal(f"{group}_effect", mean, sd, dims=(levels_of(group), COLUMNS[group]))
+            dims, transform = (levels_of(group), COLUMNS[group]), nested.get(group)
+            return pm.Normal(f"{group}_effect", mean, sd, dims=dims, default_transform=transform)
 
         # A deployment's own speed is near 0 as a rule, but a few are far slower.
         share, mean, sd = (data["speeds"][..., column].reshape((-1, 2)) for column in range(3))

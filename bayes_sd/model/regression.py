@@ -20,6 +20,9 @@ _PRIOR_RUNS = 4  # what the usual noise is worth against the residuals
 _FITTED_RUNS = 4  # of a deployment go to its costs, and say nothing of its noise
 _LEAST_ALIKE = 0.6  # the cosine between two costs' effects on the runs, for them to be a pair
 _NEGLIGIBLE = 0.08  # of a standard deviation: a smaller weight is dropped
+# The columns of a hardware effect that most runs pin down, and the others that move the same costs.
+_PARENTS = {"c1_verify": (EVERY,), "drafter": (EVERY,), "c2_prompt": (EVERY, "arithmetic")}
+_OWN_SD = 0.3  # about how far a deployment's log slowdown lies from its hardware's
 
 
 class _Problem(NamedTuple):
@@ -100,6 +103,35 @@ def noise_weights(design: Design) -> np.ndarray:
 
 def acceptance_coordinates(design: Design) -> dict[str, np.ndarray]:
     return _coordinates(_acceptance_problem(design))
+
+
+def nesting(design: Design) -> dict[str, dict[str, np.ndarray]]:
+    """The figures of `transform.Nested`, for the groups that need it."""
+    return {"acceptance": _acceptance_nesting(design), "hardware": _hardware_nesting(design)}
+
+
+def _hardware_nesting(design: Design) -> dict[str, np.ndarray]:
+    """It matters outside the catalogue, where an effect's parts are far wider than a deployment's own."""
+    sd, names = design.structure["hardware_sd"], design.coords["cost"]
+    columns = [[parent in _PARENTS.get(name, ()) for name in names] for parent in names]
+    return {
+        "share": sd**2 / (sd**2 + _OWN_SD**2),
+        "rows": np.eye(len(sd)),
+        "columns": np.array(columns, float),
+    }
+
+
+def _acceptance_nesting(design: Design) -> dict[str, np.ndarray]:
+    """A workload's parents are its drafter, its method and all drafters."""
+    data = design.arrays
+    belongs, basis = data["in_acceptance"], data["curve_basis"]
+    own = belongs * (belongs.cumsum(axis=1) == belongs.sum(axis=1, keepdims=True))  # its last level
+    shown = np.zeros((len(belongs), len(basis)))
+    for row, (_, precision, _) in enumerate(_centre(_acceptance_problem(design))[1]):
+        apart = np.eye(len(precision)) + data["position_sd"] ** 2 * precision
+        shown[row] = np.diag(basis @ np.linalg.solve(apart, precision) @ basis.T)
+    share = 1 - 1 / (1 + own.T @ shown * data["acceptance_sd"] ** 2)
+    return {"share": share, "rows": own.T @ (belongs - own), "columns": np.eye(len(basis))}
 
 
 def _acceptance_problem(design: Design) -> _Problem:

@@ -107,3 +107,28 @@ class PartlyCentred(Shifted):
 
     def _shift(self, inputs: tuple[TensorVariable, ...]) -> TensorVariable:
         return self.figures["shift"] * inputs[-2]
+
+
+class Nested(Transform):
+    """For effects that the runs see only in a sum with others, their parents: a `share` of that is sampled.
+
+    `rows` and `columns` pick each effect's parents, which have none of their own.
+    """
+
+    name = "nested"
+    ndim_supp = 0
+
+    def __init__(self, name: str, figures: dict[str, np.ndarray]) -> None:
+        self.figures = marked(figures, f"{name} ")
+
+    def backward(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
+        return value - self._parents(value)
+
+    def forward(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
+        return value + self._parents(value)
+
+    def log_jac_det(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
+        return pt.zeros_like(value)
+
+    def _parents(self, value: TensorVariable) -> TensorVariable:
+        return self.figures["share"] * (self.figures["rows"] @ value @ self.figures["columns"])

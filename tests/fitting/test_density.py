@@ -60,7 +60,9 @@ def test_the_change_of_variables_has_the_constant_jacobian_that_it_claims(model)
     assert log_determinant(1) == pytest.approx(log_determinant(2), abs=1e-5)
 
 
-@pytest.mark.parametrize("name", ["log_slowdown", "acceptance_logit", "log_noise"])
+@pytest.mark.parametrize(
+    "name", ["log_slowdown", "acceptance_logit", "log_noise", "acceptance_effect", "hardware_effect"]
+)
 def test_each_transform_goes_there_and_back(model, name):
     variable, rng = model[name], np.random.default_rng(0)
     shape = [len(model.coords[dim]) for dim in model.named_vars_to_dims[name]]

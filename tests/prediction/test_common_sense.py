@@ -19,6 +19,8 @@ SLACK = 0.99
 SLACK_ON_A_CPU = {("output_tokens", "ttft_p99"): 0.97, ("input_tokens", "tpot_p50"): 0.95}
 # A prefill costs less beside more decodes, and so the longest prompts' part of the tail shrinks a little.
 SLACK_ON_A_GPU = {("output_tokens", "ttft_p95"): 0.98, ("prefix_hit_rate", "ttft_p95"): 0.97}
+# Most of all in a mixture, whose decodes have read the experts already.
+SLACK_OF_EXPERTS_TTFT = 0.95
 SERVERS = {
     "dense": ("reference", {"model": "Llama-3.1-8B", "hardware": "H100", "k": 0}, 5.0),
     "drafting": (
@@ -68,6 +70,8 @@ def test_more_work_is_never_quicker(server, column):
         draws = fit.simulate(cases, metric=metric).to_numpy()
         times = np.minimum(np.quantile(draws, LEVELS, axis=1, method="lower"), 1e9)
         slack = (SLACK_ON_A_GPU if "hardware" in case else SLACK_ON_A_CPU).get((column, metric), SLACK)
+        if case.get("model") == "gpt-oss-120b" and metric in ("ttft_p90", "ttft_p95"):
+            slack = SLACK_OF_EXPERTS_TTFT
         if (least := (times[:, 1:] / times[:, :-1]).min()) < slack:
             falls[metric] = round(least, 3)
     assert not falls
