@@ -69,9 +69,9 @@ def test_each_transform_goes_there_and_back(model, name):
     value, mean, transform = variable.type(), variable.type(), model.rvs_to_transforms[variable]
     back = transform.backward(transform.forward(value, mean, None), mean, None)
     given = rng.normal(0, 1, shape)
-    assert pytensor.function([value, mean], back, mode="FAST_COMPILE")(given, given[::-1]) == pytest.approx(
-        given
-    )
+    assert pytensor.function([value, mean], back, mode="FAST_COMPILE", on_unused_input="ignore")(
+        given, given[::-1]
+    ) == pytest.approx(given)
 
 
 def test_the_likelihoods_jacobian_is_the_slope_of_the_residual_in_log_latency(model):
