@@ -15,7 +15,7 @@ from bayes_sd import storage
 from bayes_sd.fitting.problem import pose
 from bayes_sd.fitting.run import fit_posterior
 from bayes_sd.fitting.starting_point import StartingPoint
-from bayes_sd.law.first_token import crowding, first_token
+from bayes_sd.law.first_token import USUAL_OPENING, burst_factor, crowding, first_token
 from bayes_sd.law.latency import DRAFT_COSTS
 from bayes_sd.model.priors import NOISE_TAILS, Priors, default_priors
 from bayes_sd.model.thresholds import RULES
@@ -71,6 +71,7 @@ def simulated():
             outcome = Outcome(predictor, noisy, Load(amount[None], closed))
             latency, gaps = outcome.service[0], float(not closed)
             batch, throughput = (amount, amount / latency) if closed else (amount * latency + 1, throughput)
+            bursting = burst_factor(USUAL_OPENING, batch, curve.chunks, curve.in_step)
             ttft = first_token(
                 np,
                 latency=(curve if closed else curve.with_backlog(gaps)).at(batch)[0],
@@ -80,7 +81,7 @@ def simulated():
                 chunks=curve.chunks,
                 batch=batch,
                 in_flight=batch - gaps,
-                delays=curve.delays._replace(burst=curve.delays.burst * closed),
+                delays=curve.delays._replace(burst=curve.delays.burst * closed * bursting),
                 crowd=crowding(gaps, (batch - gaps) / (curve.rounds + 1), 0.0),
             ).mean
             scale = np.hypot(ttft_scale, RULES.closed_ttft_sd if closed and size > 1 else RULES.ttft_sd)
