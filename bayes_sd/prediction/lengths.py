@@ -107,11 +107,13 @@ def _spread(
             1 + (np.array(record[f"{side}_shape"]) - 1) * scale, 0
         )
         return Spread(own * scale, record["tail"], stated)
+    if cv == 0:
+        return Spread(cv)
     tail = draws.uniform(f"{_SIDES[side]} tail")
     if not math.isnan(cv):
         luck = np.exp(rules.shape_sd * draws.normal(f"{_SIDES[side]} shape"))
         ratios = np.array([Spread(cv, tail).ratio(level) for level in LEVELS.values()])
-        return Spread(cv, shape=np.maximum(1 + (ratios - 1) * luck, 0)) if cv else Spread(cv)
+        return Spread(cv, shape=np.maximum(1 + (ratios - 1) * luck, 0))
     place = draws.uniform(f"{_SIDES[side]} spread")
     most = rules.most_output_cv if side == "output" else rules.most_real_cv
     real = np.maximum(place - rules.even_share, 0) / (1 - rules.even_share) * most

@@ -174,14 +174,17 @@ class Outcome:
     def _prefill(self) -> np.ndarray:
         return self.curve.at(self.batch, self.curve.c2_prefill)[0]
 
+    def _burst(self) -> np.ndarray:
+        curve, requests = self.curve, self.load.requests
+        usual = self._predictor.posterior.measured_range["opening"]
+        opening = np.where(np.isinf(requests), usual, self.batch / requests)
+        return curve.delays.burst * burst_factor(opening, self.batch, curve.chunks, curve.in_step)
+
     @cached_property
     def _state(self) -> State:
         """Without the noise of TTFT, which says nothing about the other timings."""
         curve, load = self._loaded, self.load
-        usual = self._predictor.posterior.measured_range["opening"]
-        opening = np.where(np.isinf(load.requests), usual, self.batch / load.requests)
-        burst = curve.delays.burst * burst_factor(opening, self.batch, curve.chunks, curve.in_step)
-        delays = curve.delays._replace(burst=burst if load.closed and not self._ranks else 0.0)
+        delays = curve.delays._replace(burst=self._burst() if load.closed and not self._ranks else 0.0)
         gaps, per_step = 0.0 if load.closed else load.gaps, self.running / (curve.rounds + 1)
         first = first_token(
             np,
