@@ -7,6 +7,9 @@ it.
 import math
 import threading
 from collections.abc import Callable, Collection, Sequence
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +19,7 @@ import pytensor.tensor as pt
 from pytensor.compile import SharedVariable
 from pytensor.graph import ancestors, graph_replace, rewrite_graph
 
+from bayes_sd.fitting import jitted
 from bayes_sd.fitting.compiling import despite_damage
 from bayes_sd.model.transform import Figures
 
@@ -46,32 +50,30 @@ class Density:
             for rv in model.free_RVs
         }
         self.start = np.concatenate([one.ravel() for one in starts.values()])
-        self._free = {name: one.shape for name, one in starts.items()}
+        self._free, self._data = {name: one.shape for name, one in starts.items()}, data_of(model)
         derived = [rv for rv in model.free_RVs if model.rvs_to_transforms[rv] is not None]
         derived += [one for one in model.deterministics if one.name in (added or ())]
 
-        def load() -> None:
-            kept = _as_built if added is None else {}
-            self._function, names = kept.get("compiled") or _compile(model, derived, is_checked=bool(added))
-            data = data_of(model)
-            self._data = [data[name] for name in names]
-            # Numba compiles on the first call.
-            _, _, *values = self._function(*starts.values(), *self._data)
-            self._derived = {one.name: np.shape(value) for one, value in zip(derived, values, strict=True)}
-            kept["compiled"] = self._function, names
+        def load() -> Any:
+            key = _key_as_built() if added is None else None
+            kept = key and (_as_built.get(key) or jitted.load(key))
+            found = kept or jitted.jit(*_graph(model, derived, is_checked=bool(added)), key)
+            return _as_built.setdefault(key, found) if key else found
 
         # Fast maths gains nothing here, and makes code that was just compiled round unlike the cached copy.
         with _compiling, pytensor.config.change_flags(numba__fastmath=False):
-            despite_damage(load)
+            self._jitted = despite_damage(load)
+        _, _, *values = self.for_a_chain()(self.start)
+        self._derived = {one.name: np.shape(value) for one, value in zip(derived, values, strict=True)}
 
     def for_a_chain(self) -> Callable[[np.ndarray], Sequence[np.ndarray]]:
         """From a point to the density, its gradient, and the variables that are derived from it."""
         buffer = self.start.copy()
-        arguments = (*_split(buffer, self._free).values(), *self._data)
+        call = jitted.bind(self._jitted, [*_split(buffer, self._free).values(), *self._data.values()])
 
         def evaluate(point: np.ndarray) -> Sequence[np.ndarray]:
             buffer[:] = point
-            return self._function(*arguments)
+            return call()
 
         return evaluate
 
@@ -86,24 +88,28 @@ class Density:
 
 def data_of(model: pm.Model) -> dict[str, np.ndarray]:
     """All that differs between the models of two tables."""
-    figures = [
-        one for each in model.rvs_to_transforms.values() for one in getattr(each, "figures", {}).values()
-    ]
-    terms = [*model.basic_RVs, *model.potentials, *model.deterministics, *model.data_vars, *figures]
     return {
-        name: one.get_value() if isinstance(one, SharedVariable) else one.owner.inputs[0].data.copy()
-        for one, name in _named_data(terms).items()
+        name: np.array(one.get_value() if one.owner is None else one.owner.inputs[0].data, order="C")
+        for one, name in _named_data(model).items()
     }
 
 
-def _named_data(outputs: list[Any]) -> dict[Any, str]:
+def _named_data(model: pm.Model) -> dict[Any, str]:
+    """In the order of their names."""
+    figures = [
+        one for each in model.rvs_to_transforms.values() for one in getattr(each, "figures", {}).values()
+    ]
+    return _data_in([*model.basic_RVs, *model.potentials, *model.deterministics, *model.data_vars, *figures])
+
+
+def _data_in(outputs: list[Any]) -> dict[Any, str]:
     found: dict[Any, str] = {}
     for one in ancestors(outputs):
         if isinstance(one, SharedVariable) and isinstance(one.type, pt.TensorType):
             found[one] = one.name or one.auto_name
         elif one.owner and isinstance(one.owner.op, Figures):
             found[one] = one.owner.op.name
-    return found
+    return dict(sorted(found.items(), key=lambda pair: pair[1]))
 
 
 def _split(flat: np.ndarray, shapes: dict[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
@@ -114,25 +120,23 @@ def _split(flat: np.ndarray, shapes: dict[str, tuple[int, ...]]) -> dict[str, np
     }
 
 
-def _compile(model: pm.Model, derived: list[Any], *, is_checked: bool) -> tuple[Any, list[str]]:
-    """The function, and the names of the data that it takes after the free variables."""
+@cache
+def _key_as_built() -> str:
+    """Of all that the graph depends on, so that a process which finds its code need not rewrite it first."""
+    sources = sorted(path for part in ("law", "model", "fitting") for path in Path(__file__).parents[1].glob(f"{part}/*.py"))
+    versions = f"{pm.__version__} {pytensor.__version__}".encode()
+    return sha256(b"".join([versions, *(path.read_bytes() for path in sources)])).hexdigest()
+
+
+def _graph(model: pm.Model, derived: list[Any], *, is_checked: bool) -> tuple[list[Any], list[Any], Any]:
+    """The inputs, outputs and mode that `jit` takes."""
     values, dropped = model.value_vars, () if is_checked else _NEEDLESS_CHECKS
     outputs = [model.logp(), *model.replace_rvs_by_values(derived)]
-    names = _named_data(outputs)
-    arguments = {name: one.type(name) for one, name in names.items()}
-    outputs = graph_replace(outputs, {one: arguments[name] for one, name in names.items()})
+    data = {name: one.type(name) for one, name in _named_data(model).items()}
+    outputs = graph_replace(outputs, {one: data[name] for one, name in _data_in(outputs).items()})
     # Simplifying first gives a far smaller gradient.
-    simplified: Any = rewrite_graph(outputs, include=("canonicalize", *dropped), exclude=_SLOW_REWRITES)
-    slopes: Any = pt.grad(simplified[0], values, disconnected_inputs="ignore")
-    outputs = [simplified[0], pt.concatenate([slope.ravel() for slope in slopes]), *simplified[1:]]
-    needed = set(ancestors(outputs))
-    used = sorted(name for name, one in arguments.items() if one in needed)
-    function = pytensor.function(
-        [*values, *(arguments[name] for name in used)],
-        outputs,
-        mode=pytensor.compile.get_mode("NUMBA").excluding(*_SLOW_REWRITES).including(*dropped),
-        on_unused_input="ignore",
-    )
-    # Without Python's lock, so that nutpie's threads run their chains side by side.
-    function.vm.jit_fn.targetoptions["nogil"] = True
-    return function.vm.jit_fn, used
+    density, *derived = rewrite_graph(outputs, include=("canonicalize", *dropped), exclude=_SLOW_REWRITES)
+    slopes: Any = pt.grad(density, values, disconnected_inputs="ignore")
+    gradient = pt.concatenate([slope.ravel() for slope in slopes])
+    mode = pytensor.compile.get_mode("NUMBA").excluding(*_SLOW_REWRITES).including(*dropped)
+    return [*values, *data.values()], [density, gradient, *derived], mode

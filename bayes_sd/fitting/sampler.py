@@ -1,5 +1,6 @@
 """NUTS by nutpie, as in `pm.sample`, until the verdict passes or cannot."""
 
+import ctypes
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Executor
 from functools import partial
@@ -114,6 +115,8 @@ def _chains(
     size = len(density.start)
 
     def make_logp() -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
+        # Python otherwise builds and discards its state for this thread of nutpie's at every gradient.
+        ctypes.pythonapi.PyGILState_Ensure()
         evaluate = density.for_a_chain()
 
         def logp(point: np.ndarray) -> tuple[float, np.ndarray]:
