@@ -16,23 +16,12 @@ import numpy as np
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
-from pytensor.compile import SharedVariable
-from pytensor.graph import ancestors, graph_replace, rewrite_graph
+from pytensor.compile import Mode, SharedVariable
+from pytensor.graph import ancestors, graph_replace
 
-from bayes_sd.fitting import jitted
+from bayes_sd.fitting import jitted, rewrites
 from bayes_sd.fitting.compiling import despite_damage
 from bayes_sd.model.transform import Figures
-
-# These rewrites take most of the time to compile this graph, and leave its gradient no quicker.
-_SLOW_REWRITES: tuple[str, ...] = (
-    "stabilize",
-    "local_greedy_distributor",
-    "dot_diag_to_elemwise",
-    "scalarize",
-)
-_SLOW_REWRITES += ("useless_symmetric_transpose", "selection_dot_to_indexing", "reassociate_matmul_chain")
-# The design builds its shapes to match, and its scales are positive.
-_NEEDLESS_CHECKS = ("local_remove_check_parameter", "local_remove_all_assert")
 
 _as_built: dict[str, Any] = {}
 _compiling = threading.Lock()
@@ -55,7 +44,7 @@ class Density:
         derived += [one for one in model.deterministics if one.name in (added or ())]
 
         def load() -> Any:
-            key = _key_as_built() if added is None else None
+            key = _key(self._data) if added is None else None
             kept = key and (_as_built.get(key) or jitted.load(key))
             found = kept or jitted.jit(*_graph(model, derived, is_checked=bool(added)), key)
             return _as_built.setdefault(key, found) if key else found
@@ -95,7 +84,6 @@ def data_of(model: pm.Model) -> dict[str, np.ndarray]:
 
 
 def _named_data(model: pm.Model) -> dict[Any, str]:
-    """In the order of their names."""
     figures = [
         one for each in model.rvs_to_transforms.values() for one in getattr(each, "figures", {}).values()
     ]
@@ -103,6 +91,7 @@ def _named_data(model: pm.Model) -> dict[Any, str]:
 
 
 def _data_in(outputs: list[Any]) -> dict[Any, str]:
+    """In the order of their names."""
     found: dict[Any, str] = {}
     for one in ancestors(outputs):
         if isinstance(one, SharedVariable) and isinstance(one.type, pt.TensorType):
@@ -120,23 +109,29 @@ def _split(flat: np.ndarray, shapes: dict[str, tuple[int, ...]]) -> dict[str, np
     }
 
 
+def _key(data: dict[str, np.ndarray]) -> str:
+    """Of all that the graph of a model as built depends on: its code is found without rewriting it first."""
+    types = [(name, one.dtype.str, one.ndim) for name, one in data.items()]
+    return sha256(repr((pm.__version__, pytensor.__version__, types)).encode() + _source()).hexdigest()
+
+
 @cache
-def _key_as_built() -> str:
-    """Of all that the graph depends on, so that a process which finds its code need not rewrite it first."""
-    sources = sorted(path for part in ("law", "model", "fitting") for path in Path(__file__).parents[1].glob(f"{part}/*.py"))
-    versions = f"{pm.__version__} {pytensor.__version__}".encode()
-    return sha256(b"".join([versions, *(path.read_bytes() for path in sources)])).hexdigest()
+def _source() -> bytes:
+    package = Path(__file__).parents[1]
+    paths = sorted(path for part in ("law", "model", "fitting") for path in package.glob(f"{part}/*.py"))
+    return b"".join(path.read_bytes() for path in paths)
 
 
-def _graph(model: pm.Model, derived: list[Any], *, is_checked: bool) -> tuple[list[Any], list[Any], Any]:
+def _graph(model: pm.Model, derived: list[Any], *, is_checked: bool) -> tuple[list[Any], list[Any], Mode]:
     """The inputs, outputs and mode that `jit` takes."""
-    values, dropped = model.value_vars, () if is_checked else _NEEDLESS_CHECKS
     outputs = [model.logp(), *model.replace_rvs_by_values(derived)]
     data = {name: one.type(name) for one, name in _named_data(model).items()}
-    outputs = graph_replace(outputs, {one: data[name] for one, name in _data_in(outputs).items()})
-    # Simplifying first gives a far smaller gradient.
-    density, *derived = rewrite_graph(outputs, include=("canonicalize", *dropped), exclude=_SLOW_REWRITES)
+    given = {one: data[name] for one, name in _data_in(outputs).items()}
+    # A point is in doubles, even where a user's variable is not.
+    values = [one.type.clone(dtype="float64")(one.name) for one in model.value_vars]
+    given |= {one: value.astype(one.dtype) for one, value in zip(model.value_vars, values, strict=True)}
+    outputs = graph_replace(outputs, given)
+    density, *derived = rewrites.simplified(outputs, is_checked=is_checked)
     slopes: Any = pt.grad(density, values, disconnected_inputs="ignore")
-    gradient = pt.concatenate([slope.ravel() for slope in slopes])
-    mode = pytensor.compile.get_mode("NUMBA").excluding(*_SLOW_REWRITES).including(*dropped)
-    return [*values, *data.values()], [density, gradient, *derived], mode
+    outputs = [density, pt.concatenate([slope.ravel() for slope in slopes]), *derived]
+    return [*values, *data.values()], outputs, rewrites.numba_mode(is_checked=is_checked)

@@ -1,4 +1,4 @@
-"""A PyTensor graph as machine code that threads can share, and that a later process loads without the graph."""
+"""A PyTensor graph as machine code, which threads share and a later process loads without the graph."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -51,17 +51,21 @@ def jit(inputs: Sequence[Any], outputs: Sequence[Any], mode: Mode, key: str | No
         dtype, ndim = op.type.numpy_dtype, op.type.ndim
 
         def array(table: np.ndarray, row: int) -> np.ndarray:
-            address, shape = address_as_void_pointer(table[row, 0]), to_fixed_tuple(table[row, 1:], ndim)
-            return numba.carray(address, shape, dtype)
+            shape: Any = to_fixed_tuple(table[row, 1:], ndim)  # type: ignore[call-arg]
+            return numba.carray(address_as_void_pointer(table[row, 0]), shape, dtype)
 
         return basic.numba_njit(array)
 
     table = pt.lmatrix("table")
-    arrays = {one: _Unpack(one.type)(table, pytensor.scalar.constant(row, dtype="int64")) for row, one in enumerate(inputs)}
+    arrays = {
+        one: _Unpack(one.type)(table, pytensor.scalar.constant(row, dtype="int64"))
+        for row, one in enumerate(inputs)
+    }
     function = pytensor.function([table], graph_replace(outputs, arrays, strict=False), mode=mode)
+    graph: Any
     graph, own_key = basic.numba_funcify_and_cache_key(function.maker.fgraph)
     # Inlined, or LLVM would optimise it once alone and once more in its caller.
-    return _compiled(key or own_key, graph=numba.njit(graph.py_func, inline="always"))
+    return _compiled(key or own_key, graph=numba.njit(inline="always")(graph.py_func))
 
 
 def bind(jitted: Any, inputs: Sequence[np.ndarray]) -> Callable[[], Sequence[np.ndarray]]:
@@ -79,4 +83,4 @@ def _compiled(key: str | None, **graph: Any) -> Any:
     # From text, since PyTensor then has Numba keep it under the key.
     source = "def call(table): return graph(table)"
     call = compile_numba_function_src(source, "call", globals() | graph, cache_key=key)
-    return numba.njit((numba.int64[:, ::1],), cache=bool(key), nogil=True, no_cfunc_wrapper=True)(call)
+    return numba.njit("(int64[:, ::1],)", cache=bool(key), nogil=True)(call)

@@ -14,25 +14,23 @@ from bayes_sd.model.hierarchy import COLUMNS, GROUPS
 from bayes_sd.model.ideal import totals
 from bayes_sd.model.likelihood import OBSERVED, at_runs, or_else
 from bayes_sd.model.priors import COST_TAILS, NOISE_TAILS
-from bayes_sd.model.regression import acceptance_coordinates, nesting, noise_weights, slowdown_coordinates
-from bayes_sd.model.transform import Nested, PartlyCentred, Regressed, Shifted, marked
+from bayes_sd.model.transform import marked, transforms_of
 
 
 def model_of(design: Design) -> pm.Model:
-    coordinates, speeds = slowdown_coordinates(design)
-    nested = {group: Nested(f"{group} effect", figures) for group, figures in nesting(design).items()}
+    transforms = transforms_of(design)
     with pm.Model(coords=design.coords, check_bounds=False) as model:
         data = {name: pm.Data(name, array) for name, array in design.data.items()} | marked(design.structure)
 
         def effect(group: str) -> pt.TensorVariable:
             """Levels × costs: around 0, or around what the reference learned."""
             mean, sd = data[f"{group}_mean"], data[f"{group}_sd"]
-            dims, transform = (levels_of(group), COLUMNS[group]), nested.get(group)
+            dims, transform = (levels_of(group), COLUMNS[group]), transforms.get(f"{group}_effect")
             return pm.Normal(f"{group}_effect", mean, sd, dims=dims, default_transform=transform)
 
         # A deployment's own speed is near 0 as a rule, but a few are far slower.
         share, mean, sd = (data["speeds"][..., column].reshape((-1, 2)) for column in range(3))
-        start = Shifted("speed", speeds)
+        start = transforms["deployment_speed"]
         speed = pm.NormalMixture("deployment_speed", share, mean, sd, dims="deployment", transform=start)
 
         # Its log slowdowns: what all share, its groups such as its GPU, and that speed.
@@ -40,35 +38,32 @@ def model_of(design: Design) -> pm.Model:
         pooled = data["in_shared"] @ effect("shared") + groups + speed[:, None] * data["is_cost"]
         by_method = or_else(pt, effect("method").ravel(), 0.0)
         expected = pooled.ravel()[data["cell_place"]] + by_method[data["cell_method"]]
-        transform = Regressed("slowdown", coordinates)
         pm.StudentT(
             "log_slowdown",
             COST_TAILS,
             mu=expected,
             sigma=data["own_sd"],
             dims="slowdown",
-            default_transform=transform,
+            default_transform=transforms["log_slowdown"],
         )
 
         # The chance that each position of a draft is accepted, if those before it were.
         curve = data["in_acceptance"] @ effect("acceptance") @ data["curve_basis"]
-        transform = Regressed("acceptance", acceptance_coordinates(design))
         pm.Normal(
             "acceptance_logit",
             curve,
             data["position_sd"],
             dims=("workload", "position"),
-            default_transform=transform,
+            default_transform=transforms["acceptance_logit"],
         )
 
         # Noise between runs, and the errors that all runs of one server start share.
-        usual, transform = data["in_noise"] @ effect("noise"), PartlyCentred("noise", noise_weights(design))
         pm.Normal(
             "log_noise",
-            usual,
+            data["in_noise"] @ effect("noise"),
             data["own_noise_sd"],
             dims=("deployment", "noise_of"),
-            default_transform=transform,
+            default_transform=transforms["log_noise"],
         )
         mean, sd = data["acceptance_noise_mean"], data["acceptance_noise_sd"]
         pm.Normal("log_acceptance_noise", mean, sd, dims="workload")

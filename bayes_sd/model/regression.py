@@ -1,4 +1,4 @@
-"""The figures of `transform.Regressed`, from a ridge regression for each deployment and acceptance curve.
+"""The figures of each `transform`, from a ridge regression for each deployment and acceptance curve.
 
 They look at the runs, which a prior may not. Poor ones would slow the sampler, and change no answer.
 """
@@ -40,12 +40,31 @@ class _Problem(NamedTuple):
     level: np.ndarray  # and their weight in the one effect that moves the whole block
 
 
-def slowdown_coordinates(design: Design) -> tuple[dict[str, np.ndarray], np.ndarray]:
+class _Solved(NamedTuple):
+    centre: np.ndarray
+    blocks: list[tuple[np.ndarray, np.ndarray, np.ndarray]]  # each one's places, precision and gradient there
+
+
+def figures_of(design: Design) -> dict[str, dict[str, np.ndarray]]:
+    """By the name of the variable."""
+    acceptance = _acceptance_problem(design)
+    solved = _solve(acceptance)
+    slowdowns, speeds = _slowdown_coordinates(design, solved.centre)
+    return {
+        "hardware_effect": _hardware_nesting(design),
+        "deployment_speed": {"shift": speeds},
+        "log_slowdown": slowdowns,
+        "acceptance_effect": _acceptance_nesting(design, solved),
+        "acceptance_logit": _coordinates(acceptance, solved),
+        "log_noise": {"shift": _noise_weights(design)},
+    }
+
+
+def _slowdown_coordinates(design: Design, logit: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """With each deployment's own speed at their centre."""
     data, coords = design.arrays, design.coords
-    acceptance = _acceptance_problem(design)
     others = {
-        "acceptance_logit": _centre(acceptance)[0].reshape(-1, len(coords["position"])),
+        "acceptance_logit": logit.reshape(-1, len(coords["position"])),
         "log_acceptance_noise": np.zeros(len(coords["workload"])),
         "log_noise": np.zeros((len(coords["deployment"]), 2)),
         "start_error": np.zeros((len(coords["server_start"]), 2)),
@@ -66,26 +85,25 @@ def slowdown_coordinates(design: Design) -> tuple[dict[str, np.ndarray], np.ndar
     level = pooled("sd", 2, data["moves"] * is_level)[1]
     kind = np.repeat([0, 1], [len(data["batch"]), len(data["timed"])])
     mean = pooled("mean", 1, data["moves"])[0]
-    found = _coordinates(
-        _Problem(
-            residuals,
-            row_block=np.concatenate([data["run_deployment"], data["run_deployment"][data["timed"]]]),
-            row_kind=kind,
-            usual_sd=data["usual_noise"][kind],
-            known_sd=np.concatenate([data["latency_sd"], data["ttft_sd"]]),
-            block=data["cell_deployment"],
-            mean=mean,
-            own_sd=data["own_sd"],
-            pooled_sd=np.sqrt(pooled("sd", 2, data["moves"] * ~is_level)[0]),
-            level=np.sqrt(level),
-        ),
-        is_summed=np.array([cell.term in (*COSTS, *DELAYS) for cell in design.cells]),
+    problem = _Problem(
+        residuals,
+        row_block=np.concatenate([data["run_deployment"], data["run_deployment"][data["timed"]]]),
+        row_kind=kind,
+        usual_sd=data["usual_noise"][kind],
+        known_sd=np.concatenate([data["latency_sd"], data["ttft_sd"]]),
+        block=data["cell_deployment"],
+        mean=mean,
+        own_sd=data["own_sd"],
+        pooled_sd=np.sqrt(pooled("sd", 2, data["moves"] * ~is_level)[0]),
+        level=np.sqrt(level),
     )
+    is_summed = np.array([cell.term in (*COSTS, *DELAYS) for cell in design.cells])
+    found = _coordinates(problem, _solve(problem), is_summed)
     away = pd.Series(found["centre"] - mean)[level > 0]
     return found, away.groupby(data["cell_deployment"][level > 0]).median().to_numpy()
 
 
-def noise_weights(design: Design) -> np.ndarray:
+def _noise_weights(design: Design) -> np.ndarray:
     """Deployments × noises: how far each follows its source's, given how much its own runs say of it."""
     data = design.arrays
     deployment, count = data["run_deployment"], len(design.coords["deployment"])
@@ -101,15 +119,6 @@ def noise_weights(design: Design) -> np.ndarray:
     return 1 / (1 + data["own_noise_sd"] ** 2 * np.maximum(np.transpose(shown) - _FITTED_RUNS, 0))
 
 
-def acceptance_coordinates(design: Design) -> dict[str, np.ndarray]:
-    return _coordinates(_acceptance_problem(design))
-
-
-def nesting(design: Design) -> dict[str, dict[str, np.ndarray]]:
-    """The figures of `transform.Nested`, for the groups that need it."""
-    return {"acceptance": _acceptance_nesting(design), "hardware": _hardware_nesting(design)}
-
-
 def _hardware_nesting(design: Design) -> dict[str, np.ndarray]:
     """It matters outside the catalogue, where an effect's parts are far wider than a deployment's own."""
     sd, names = design.structure["hardware_sd"], design.coords["cost"]
@@ -121,13 +130,13 @@ def _hardware_nesting(design: Design) -> dict[str, np.ndarray]:
     }
 
 
-def _acceptance_nesting(design: Design) -> dict[str, np.ndarray]:
+def _acceptance_nesting(design: Design, solved: _Solved) -> dict[str, np.ndarray]:
     """A workload's parents are its drafter, its method and all drafters."""
     data = design.arrays
     belongs, basis = data["in_acceptance"], data["curve_basis"]
     own = belongs * (belongs.cumsum(axis=1) == belongs.sum(axis=1, keepdims=True))  # its last level
     shown = np.zeros((len(belongs), len(basis)))
-    for row, (_, precision, _) in enumerate(_centre(_acceptance_problem(design))[1]):
+    for row, (_, precision, _) in enumerate(solved.blocks):
         apart = np.eye(len(precision)) + data["position_sd"] ** 2 * precision
         shown[row] = np.diag(basis @ np.linalg.solve(apart, precision) @ basis.T)
     share = 1 - 1 / (1 + own.T @ shown * data["acceptance_sd"] ** 2)
@@ -157,8 +166,8 @@ def _acceptance_problem(design: Design) -> _Problem:
     )
 
 
-def _centre(problem: _Problem) -> tuple[np.ndarray, list[tuple[np.ndarray, np.ndarray, np.ndarray]]]:
-    """By reweighted Gauss–Newton steps. Each block's places, precision and gradient there come with it."""
+def _solve(problem: _Problem) -> _Solved:
+    """By reweighted Gauss–Newton steps."""
     blocks = list(pd.Series(problem.block).groupby(problem.block).indices.items())
     rows, place = (
         {block: problem.row_block == block for block, _ in blocks},
@@ -199,11 +208,13 @@ def _centre(problem: _Problem) -> tuple[np.ndarray, list[tuple[np.ndarray, np.nd
             centre[own] += step / max(np.abs(step).max() / _LARGEST_STEP, 1.0)
     for own, _, _, before in found:
         centre[own] = before
-    return centre, [(own, precision, gradient) for own, precision, gradient, _ in found]
+    return _Solved(centre, [(own, precision, gradient) for own, precision, gradient, _ in found])
 
 
-def _coordinates(problem: _Problem, is_summed: np.ndarray | None = None) -> dict[str, np.ndarray]:
-    centre, blocks = _centre(problem)
+def _coordinates(
+    problem: _Problem, solved: _Solved, is_summed: np.ndarray | None = None
+) -> dict[str, np.ndarray]:
+    centre, blocks = solved
     found = {"centre": centre, "offset": np.zeros_like(centre)}
     names = ["factor", "inverse", "pull"]
     if is_summed is not None:

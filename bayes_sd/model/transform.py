@@ -9,6 +9,9 @@ from pytensor.compile.ops import TypeCastingOp
 from pytensor.graph import Apply, FunctionGraph
 from pytensor.tensor import TensorVariable
 
+from bayes_sd.model.design import Design
+from bayes_sd.model.regression import figures_of
+
 _TINY = 1e-300
 
 
@@ -35,19 +38,27 @@ def marked(arrays: dict[str, np.ndarray], prefix: str = "") -> dict[str, Any]:
     }
 
 
-class Regressed(Transform):
-    """Turns the logarithms of some costs by a regression, until their posterior is about a standard normal.
+class _EvenChange(Transform):
+    """A change of variable that stretches every volume alike, so that its Jacobian is a constant."""
 
-    What the runs leave open follows the prior's mean, as in an uncentred model. And runs see some costs only
-    as a sum, which in logarithms is a curved ridge. So each such pair is shifted together until its sum is
-    where a flat ridge would have it. `regression` finds the figures.
-    """
-
-    name = "regressed"
     ndim_supp = 0
 
     def __init__(self, name: str, figures: dict[str, np.ndarray]) -> None:
         self.figures = marked(figures, f"{name} ")
+
+    def log_jac_det(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
+        return pt.zeros_like(value)
+
+
+class _Regressed(_EvenChange):
+    """Turns the logarithms of some costs by a regression, until their posterior is about a standard normal.
+
+    What the runs leave open follows the prior's mean, as in an uncentred model. And runs see some costs only
+    as a sum, which in logarithms is a curved ridge. So each such pair is shifted together until its sum is
+    where a flat ridge would have it. That shift hangs only on their ratio, so it keeps every volume.
+    """
+
+    name = "regressed"
 
     def backward(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
         flat = self._middle(inputs) + self._times("factor", value.ravel())
@@ -60,10 +71,6 @@ class Regressed(Transform):
             gap, both = (self._times(name, pt.exp(flat)) for name in ("contrast", "pair"))
             flat += self._curve(pt.log((both + gap + _TINY) / (both - gap + _TINY)))
         return self._times("inverse", flat - self._middle(inputs)).reshape(value.shape)
-
-    def log_jac_det(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
-        """Up to a constant. A pair's shift hangs only on its ratio, so it keeps every volume."""
-        return pt.zeros_like(value)
 
     def _middle(self, inputs: tuple[TensorVariable, ...]) -> TensorVariable:
         mean = inputs[-2]
@@ -80,14 +87,10 @@ class Regressed(Transform):
         return pt.zeros_like(vector)[rows].inc(weights * vector[columns])
 
 
-class Shifted(Transform):
+class _Shifted(_EvenChange):
     """The distance from the point at which the chains start."""
 
     name = "shifted"
-    ndim_supp = 0
-
-    def __init__(self, name: str, shift: np.ndarray) -> None:
-        self.figures = marked({"shift": shift}, f"{name} ")
 
     def backward(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
         return value + self._shift(inputs)
@@ -95,31 +98,24 @@ class Shifted(Transform):
     def forward(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
         return value - self._shift(inputs)
 
-    def log_jac_det(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
-        return pt.zeros_like(value)
-
     def _shift(self, inputs: tuple[TensorVariable, ...]) -> TensorVariable:
         return self.figures["shift"]
 
 
-class PartlyCentred(Shifted):
+class _PartlyCentred(_Shifted):
     """The distance from a share of the prior's mean: all of it where the runs say nothing, and else less."""
 
     def _shift(self, inputs: tuple[TensorVariable, ...]) -> TensorVariable:
         return self.figures["shift"] * inputs[-2]
 
 
-class Nested(Transform):
+class _Nested(_EvenChange):
     """For effects that the runs see only in a sum with others, their parents: a `share` of that is sampled.
 
     `rows` and `columns` pick each effect's parents, which have none of their own.
     """
 
     name = "nested"
-    ndim_supp = 0
-
-    def __init__(self, name: str, figures: dict[str, np.ndarray]) -> None:
-        self.figures = marked(figures, f"{name} ")
 
     def backward(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
         return value - self._parents(value)
@@ -127,8 +123,20 @@ class Nested(Transform):
     def forward(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
         return value + self._parents(value)
 
-    def log_jac_det(self, value: TensorVariable, *inputs: TensorVariable) -> TensorVariable:
-        return pt.zeros_like(value)
-
     def _parents(self, value: TensorVariable) -> TensorVariable:
         return self.figures["share"] * (self.figures["rows"] @ value @ self.figures["columns"])
+
+
+_KINDS: dict[str, Any] = {
+    "hardware_effect": _Nested,
+    "deployment_speed": _Shifted,
+    "log_slowdown": _Regressed,
+    "acceptance_effect": _Nested,
+    "acceptance_logit": _Regressed,
+    "log_noise": _PartlyCentred,
+}
+
+
+def transforms_of(design: Design) -> dict[str, Transform]:
+    """By the name of the variable."""
+    return {name: _KINDS[name](name, figures) for name, figures in figures_of(design).items()}
