@@ -14,7 +14,7 @@ from bayes_sd.validation.holdout import Validation
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_sd.BayesSDWarning")
 
-SAVED = Path(__file__).parent / "format_5"
+SAVED = Path(__file__).parent / "format_6"
 MARKUP = "<img src=x onerror=alert(1)> & co"
 CASE = {"model": "Qwen3-8B", "hardware": "H100", "gpus": 1, "input_tokens": 500, "output_tokens": 100}
 QUESTION = CASE | {"k": 0, "draws": 500}

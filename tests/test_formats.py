@@ -1,4 +1,4 @@
-"""Fits of every format open whole. The runs of earlier formats are fitted again."""
+"""Fits of every format open whole. The runs of the first four are fitted again."""
 
 import json
 import shutil
@@ -19,7 +19,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::bayes_sd.Bay
 
 TESTS = Path(__file__).parent
 FOLDERS = sorted(TESTS.glob("format_*"))
-EARLIER = pytest.mark.parametrize("folder", FOLDERS[:-1], ids=lambda path: path.name)
+REFITTED = FOLDERS[:4]
+EARLIER = pytest.mark.parametrize("folder", REFITTED, ids=lambda path: path.name)
 EVERY = pytest.mark.parametrize("folder", FOLDERS, ids=lambda path: path.name)
 
 
@@ -40,7 +41,7 @@ def test_it_gives_the_answers_that_it_gave(folder):
         now = fit.predict(then[["hardware", "k", "rps"]], metric=metric).assign(
             then=then["median"].to_numpy()
         )
-        if folder not in FOLDERS[:-1]:
+        if folder not in REFITTED:
             assert now["median"].tolist() == pytest.approx(now.then.tolist(), rel=0.03)
             continue
         # Another model gave those answers. The runs measure the latency on their own hardware, and little

@@ -16,7 +16,7 @@ TESTS = Path(__file__).parent
 
 @pytest.fixture(scope="module")
 def fit():
-    return bayes_sd.load(TESTS / "format_5" / "fit.nc")
+    return bayes_sd.load(TESTS / "format_6" / "fit.nc")
 
 
 @pytest.fixture(scope="module")
@@ -83,5 +83,5 @@ def test_saving_again_changes_no_answer_and_arviz_opens_the_file(fit, tmp_path):
     assert again.simulate(k=[0, 4], rps=0.1).equals(fit.simulate(k=[0, 4], rps=0.1))
     assert again.runs.equals(fit.runs) and again.summary().equals(fit.summary())
     tree = az.from_netcdf(tmp_path / "fit.nc")
-    assert tree.attrs["format_version"] == 5 and "c1_verify" in tree.posterior
+    assert tree.attrs["format_version"] == 6 and "c1_verify" in tree.posterior
     assert {"observed_data", "posterior_predictive", "sample_stats"} <= set(tree.children)

@@ -26,7 +26,7 @@ from bayes_sd.validation.holdout import Validation
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_sd.BayesSDWarning")
 
 PINNED = Path(__file__).parent / "interface.json"
-FIT, RUNS = (str(PINNED.parent / "format_5" / name) for name in ("fit.nc", "runs.csv"))
+FIT, RUNS = (str(PINNED.parent / "format_6" / name) for name in ("fit.nc", "runs.csv"))
 
 
 def arguments_of(function):

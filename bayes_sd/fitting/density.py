@@ -7,7 +7,6 @@ it.
 import math
 import threading
 from collections.abc import Callable, Collection, Sequence
-from functools import cache
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -18,12 +17,15 @@ import pytensor
 import pytensor.tensor as pt
 from pytensor.compile import Mode, SharedVariable
 from pytensor.graph import ancestors, graph_replace
+from pytensor.graph.traversal import toposort
 
 from bayes_sd.fitting import jitted, rewrites
 from bayes_sd.fitting.compiling import despite_damage
 from bayes_sd.model.transform import Figures
 
-_as_built: dict[str, Any] = {}
+# What turns a graph into code.
+_OWN_SOURCE = [Path(str(name)).read_bytes() for name in (__file__, jitted.__file__, rewrites.__file__)]
+_as_built: dict[Any, Any] = {}
 _compiling = threading.Lock()
 
 
@@ -44,10 +46,16 @@ class Density:
         derived += [one for one in model.deterministics if one.name in (added or ())]
 
         def load() -> Any:
-            key = _key(self._data) if added is None else None
-            kept = key and (_as_built.get(key) or jitted.load(key))
-            found = kept or jitted.jit(*_graph(model, derived, is_checked=bool(added)), key)
-            return _as_built.setdefault(key, found) if key else found
+            if added is not None:  # a user's own Op may do anything, so PyTensor finds the key
+                return jitted.jit(*_with_gradient(*_graph(model, derived), is_checked=bool(added)), None)
+            types = tuple((name, one.dtype, one.ndim) for name, one in self._data.items())
+            if types not in _as_built:
+                graph = _graph(model, derived)
+                key = _key(*graph)
+                _as_built[types] = jitted.load(key) or jitted.jit(
+                    *_with_gradient(*graph, is_checked=False), key
+                )
+            return _as_built[types]
 
         # Fast maths gains nothing here, and makes code that was just compiled round unlike the cached copy.
         with _compiling, pytensor.config.change_flags(numba__fastmath=False):
@@ -109,29 +117,37 @@ def _split(flat: np.ndarray, shapes: dict[str, tuple[int, ...]]) -> dict[str, np
     }
 
 
-def _key(data: dict[str, np.ndarray]) -> str:
-    """Of all that the graph of a model as built depends on: its code is found without rewriting it first."""
-    types = [(name, one.dtype.str, one.ndim) for name, one in data.items()]
-    return sha256(repr((pm.__version__, pytensor.__version__, types)).encode() + _source()).hexdigest()
-
-
-@cache
-def _source() -> bytes:
-    package = Path(__file__).parents[1]
-    paths = sorted(path for part in ("law", "model", "fitting") for path in package.glob(f"{part}/*.py"))
-    return b"".join(path.read_bytes() for path in paths)
-
-
-def _graph(model: pm.Model, derived: list[Any], *, is_checked: bool) -> tuple[list[Any], list[Any], Mode]:
-    """The inputs, outputs and mode that `jit` takes."""
+def _graph(model: pm.Model, derived: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    """The free values and the data, and from them the density and the `derived` variables."""
     outputs = [model.logp(), *model.replace_rvs_by_values(derived)]
     data = {name: one.type(name) for one, name in _named_data(model).items()}
     given = {one: data[name] for one, name in _data_in(outputs).items()}
     # A point is in doubles, even where a user's variable is not.
     values = [one.type.clone(dtype="float64")(one.name) for one in model.value_vars]
     given |= {one: value.astype(one.dtype) for one, value in zip(model.value_vars, values, strict=True)}
-    outputs = graph_replace(outputs, given)
+    return values, list(data.values()), graph_replace(outputs, given)
+
+
+def _key(values: list[Any], data: list[Any], outputs: list[Any]) -> str:
+    """Of the graph before it is rewritten, which takes a third of a small fit's time."""
+    places = {one: str((place, one.type)) for place, one in enumerate([*values, *data])}
+    steps: list[Any] = [pm.__version__, pytensor.__version__, _OWN_SOURCE, *places.values()]
+    for node in toposort(outputs):
+        steps.append(
+            (
+                str(node.op),
+                [places.get(one) or (str(one.type), np.asarray(one.data).tolist()) for one in node.inputs],
+            )
+        )
+        places |= {one: str((len(steps), place)) for place, one in enumerate(node.outputs)}
+    return sha256(repr([*steps, *map(places.get, outputs)]).encode()).hexdigest()
+
+
+def _with_gradient(
+    values: list[Any], data: list[Any], outputs: list[Any], *, is_checked: bool
+) -> tuple[list[Any], list[Any], Mode]:
+    """The inputs, outputs and mode that `jit` takes."""
     density, *derived = rewrites.simplified(outputs, is_checked=is_checked)
     slopes: Any = pt.grad(density, values, disconnected_inputs="ignore")
     outputs = [density, pt.concatenate([slope.ravel() for slope in slopes]), *derived]
-    return [*values, *data.values()], outputs, rewrites.numba_mode(is_checked=is_checked)
+    return [*values, *data], outputs, rewrites.numba_mode(is_checked=is_checked)

@@ -25,6 +25,7 @@ from bayes_sd.model.hierarchy import (
     Member,
     curve_basis,
     moves_of,
+    weight_of,
 )
 from bayes_sd.model.ideal import PAPER_COSTS, QUOTED_BATCH, Ideal, work_of
 from bayes_sd.model.setups import Setup, typical_setups
@@ -131,6 +132,8 @@ def build_design(
         | {"method": [[hierarchy.method(one)] for one in drafters.values() if one]}
         | {"acceptance": [hierarchy.acceptance_members(one) for one in acceptance.workloads.values()]},
     )
+    for group in GROUPS:
+        structure[f"in_{group}"] *= [[weight_of(group, target)] for target in targets.values()]
     priors, own = hierarchy.priors, [owners[cell.owner].deployment for cell in cells]
     typical, cell_deployment = (
         [owners[label] for label in targets],
@@ -179,7 +182,12 @@ def build_design(
 
 def levels_of(group: str) -> str:
     """The dimension of a group's levels."""
-    return {"shared": "pool", "noise": "noise_source", "acceptance": "acceptance_group"}.get(group, group)
+    return {
+        "shared": "pool",
+        "size": "size_step",
+        "noise": "noise_source",
+        "acceptance": "acceptance_group",
+    }.get(group, group)
 
 
 def _memberships(

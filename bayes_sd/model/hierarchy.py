@@ -35,7 +35,7 @@ OF_UNKNOWN_HARDWARE = {
     "arithmetic": ("c2_prompt", "c2_decode", "c2_draft"),
     "drafter": tuple(name for name in DRAFT_COSTS if name != "c2_draft"),
 }
-GROUPS = ("hardware", "model", "family", "engine", "source", "variant")
+GROUPS = ("hardware", "size", "model", "family", "engine", "source", "variant")
 NOISES = ("run", "ttft")
 # The coefficients of an acceptance curve. `hit` is for the share of steps in which a look-up finds a draft.
 SHAPES = ("first", "early", "late", "hit")
@@ -49,6 +49,7 @@ COLUMNS = dict.fromkeys(GROUPS, "cost") | {
 # The physics has the sizes of these layouts, so each is one level whatever its size.
 _LAYOUTS = {"data_parallel": "data-parallel attention", "pipeline_parallel": "a pipeline"}
 _LAYOUTS |= dict.fromkeys(POOL_COLUMNS, "separate pools")
+_MIDDLE_SIZE = 2e10  # active parameters, about the middle of the public runs
 _SHAPE_PRIORS = {"first": "first", "early": "early_decay", "late": "late_decay", "hit": "hit"}
 
 # Mean and standard deviation by (group, level, column): what an earlier fit learned.
@@ -79,6 +80,7 @@ class Hierarchy:
         found = [
             Member("shared", EVERY),
             Member("hardware", target.hardware, is_novel=target.memory_bytes is None),
+            Member("size", "tenfold"),
             Member("model", target.model),
             Member("family", family),
             Member("engine", target.engine or family),
@@ -150,6 +152,11 @@ class Hierarchy:
 
     def _for(self, member: Member, target: Deployment) -> Member:
         return member if self._pools else member._replace(owner=target.label)
+
+
+def weight_of(group: str, target: Deployment) -> float:
+    """How many times a deployment has its effect in a group. That of size is a slope."""
+    return math.log10(target.active_params / _MIDDLE_SIZE) if group == "size" else 1.0
 
 
 def moves_of(targets: Iterable[Deployment]) -> dict[str, tuple[str, ...]]:

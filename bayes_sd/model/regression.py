@@ -77,7 +77,9 @@ def _slowdown_coordinates(design: Design, logit: np.ndarray) -> tuple[dict[str, 
         )
 
     def pooled(part: str, power: int, moves: np.ndarray) -> np.ndarray:
-        effects = sum(data[f"in_{group}"] @ data[f"{group}_{part}"] ** power for group in GROUPS) @ moves
+        effects = (
+            sum(data[f"in_{group}"] ** power @ data[f"{group}_{part}"] ** power for group in GROUPS) @ moves
+        )
         shared = data["in_shared"] @ data[f"shared_{part}"] ** power
         return np.reshape([effects + shared, effects], (2, -1))[:, data["cell_place"]]
 

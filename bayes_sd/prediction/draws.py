@@ -15,7 +15,7 @@ import numpy as np
 from bayes_sd.law.bends import BENDS
 from bayes_sd.law.latency import COSTS, DRAFT_COSTS
 from bayes_sd.model.batch_cap import Limits, prior_limits
-from bayes_sd.model.hierarchy import EVERY, GROUPS, NOISES, SHAPES, Member, curve_basis, moves_of
+from bayes_sd.model.hierarchy import EVERY, GROUPS, NOISES, SHAPES, Member, curve_basis, moves_of, weight_of
 from bayes_sd.model.ideal import PAPER_COSTS
 from bayes_sd.model.priors import COST_TAILS, NOISE_TAILS
 from bayes_sd.model.published import Published
@@ -148,7 +148,9 @@ class Draws:
     def _find_pooled(self, target: Deployment, column: str) -> np.ndarray:
         """What its groups add in one column of their effects. Its speed goes with those on all costs."""
         found = sum(
-            self._effect(member, column) for member in self._members(target) if member.group in GROUPS
+            weight_of(member.group, target) * self._effect(member, column)
+            for member in self._members(target)
+            if member.group in GROUPS
         )
         if column != EVERY:
             return np.asarray(found)

@@ -24,7 +24,7 @@ from bayes_sd.posterior import Posterior, Variable, Verdict
 if TYPE_CHECKING:
     import xarray as xr
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 REFERENCE = MODELS_DIR / "reference.nc"
 MAX_BYTES = 4 * 2**30
 

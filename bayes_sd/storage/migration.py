@@ -1,4 +1,4 @@
-"""Fits of earlier formats. Their draws belong to other physics, so their stored runs are fitted again.
+"""Fits of earlier formats. Before format 5 the draws belong to other physics, so the runs are fitted again.
 
 The runs, their labels, the catalogue and the notes carry over, and the earlier draws are kept beside the new.
 """
@@ -46,6 +46,11 @@ class _Earlier(NamedTuple):
 def migrated(content: bytes, path: Path) -> Posterior:
     """The new fit is kept in the cache folder, so only the first opening takes a fit's time."""
     with file.opened(content, path) as (stored, version):
+        if version == 5:  # its model is today's, with no effect of size
+            posterior = file.read(stored)
+            return replace(
+                posterior, priors=Priors(posterior.priors.entries | {"variation.size": {"median": 0.0}})
+            )
         earlier = _read(stored, version)
     if earlier.runs.empty:
         warn(f"{path} is an earlier release's reference, which holds no runs; today's answers in its place")

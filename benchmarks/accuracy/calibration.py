@@ -36,7 +36,9 @@ CHANGES = {
     "noise.sweep_c2": {"median": 1.0},
 }
 COSTS = ("c1_prefill", "c2_prompt", "c1_verify", "c2_decode", "c1_draft", "c2_draft")
-RANKED_AMONG, SERVERS, JOBS, FITS_IN_A_JOB = 99, 1000, 4, 25
+RANKED_AMONG, SERVERS, JOBS = 99, 2400, 4
+# By whether the fault is planted. 800 sound fits show a lean of about a tenth of a standard deviation.
+FITS_IN_A_JOB = {False: 200, True: 25}
 
 
 @cache
@@ -126,7 +128,7 @@ def ranks(faulty, job, data):
         problem.design.data["feedback"] *= not faulty
         drawn = quantities(Predictor(fit_posterior(problem, seed=server, **SHORT), RANKED_AMONG), setups)
         found.append({name: (drawn[name] < truth[name][server]).sum() for name in truth} | {"faulty": faulty})
-        if len(found) == FITS_IN_A_JOB:
+        if len(found) == FITS_IN_A_JOB[faulty]:
             break
     return found
 

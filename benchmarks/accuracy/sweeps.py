@@ -10,12 +10,17 @@ import numpy as np
 import pandas as pd
 
 from bayes_sd import read_runs
+from bayes_sd.catalogue import load_catalogue
 from bayes_sd.files import DATA_DIR
+from bayes_sd.model.priors import default_priors
+from bayes_sd.model.setups import setups_of
 from bayes_sd.prediction.acceptance import survival_at
 from bayes_sd.prediction.draws import Draws
 from bayes_sd.runs import validate_cases
+from bayes_sd.screening.operating_points import screen
 from bayes_sd.validation.least_squares import least_squares_capacity, least_squares_latency
 from bayes_sd.validation.scores import compared, predictive_draws, scores
+from bayes_sd.validation.splits import folds_of
 from benchmarks.accuracy.folds import (
     Table,
     described,
@@ -89,10 +94,9 @@ def lengths(number, data):
 
 def own_cpu(data):
     runs = described(read_runs(DATA_DIR / "cpu-runs" / "runs.csv"))
-    high = runs.achieved_rps > runs.groupby(["model", "k"]).achieved_rps.transform("max") / 2
-    return fold(
-        runs[~high], [("Our CPU runs, above half of the throughput", ["latency"], runs[high])], "reference"
-    )
+    setups = setups_of(runs, load_catalogue(), default_priors())
+    ((_, low, high),) = folds_of(runs, setups, screen(runs, setups), "high-load", most=1, seed=0)
+    return fold(low, [("Our CPU runs, above half of the throughput", ["latency"], high)], "reference")
 
 
 def acceptance(data):

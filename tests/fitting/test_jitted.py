@@ -7,9 +7,9 @@ import numpy as np
 import pytensor.tensor as pt
 import pytest
 
-from bayes_sd.fitting import jitted, rewrites
-from bayes_sd.fitting.density import Density
+from bayes_sd.fitting import density, jitted, rewrites
 from bayes_sd.fitting.problem import pymc_model
+from bayes_sd.model import likelihood
 from tests.fitting.tables import problem_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::bayes_sd.BayesSDWarning")]
@@ -45,12 +45,26 @@ from bayes_sd.fitting.problem import pymc_model
 from tests.fitting.tables import RUNS, problem_of
 model = pymc_model(problem_of(RUNS[3:4]).design)
 from bayes_sd.fitting import density
-del density._graph
+del density._with_gradient
 density.Density(model)
 """
 
 
-def test_a_later_process_needs_no_graph_for_another_table():
-    Density(pymc_model(problem_of().design))
+def test_a_later_process_rewrites_no_graph_for_another_table():
+    density.Density(pymc_model(problem_of().design))
     done = subprocess.run([sys.executable, "-c", LATER], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("constant", ["_JACOBIAN_FLOOR", "TERM_OF_COST"])
+def test_a_change_to_the_model_does_not_find_the_old_code(monkeypatch, constant):
+    def key():
+        return density._key(*density._graph(pymc_model(design), []))
+
+    design = problem_of().design
+    before = key()
+    assert key() == before
+    changed = np.array(getattr(likelihood, constant))
+    changed.flat[changed.size // 2] += 0.001
+    monkeypatch.setattr(likelihood, constant, changed)
+    assert key() != before

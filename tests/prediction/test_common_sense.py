@@ -29,7 +29,7 @@ SERVERS = {
         1.0,
     ),
     "experts": ("reference", {"model": "gpt-oss-120b", "hardware": "B200", "k": 0}, 3.0),
-    "fitted": (Path(__file__).parents[1] / "format_5" / "fit.nc", {"k": 4, "alpha": 0.6}, 0.05),
+    "fitted": (Path(__file__).parents[1] / "format_6" / "fit.nc", {"k": 4, "alpha": 0.6}, 0.05),
 }
 # Each column from the least work to the most.
 MORE_WORK = {

@@ -92,7 +92,7 @@ def test_least_squares_recovers_an_exact_law():
 
 
 def test_a_prior_that_saw_the_runs_is_not_used(runs):
-    given, earlier = [], Path(__file__).parents[1] / "format_5" / "fit.nc"
+    given, earlier = [], Path(__file__).parents[1] / "format_6" / "fit.nc"
 
     class WithoutFitting(ThreadPoolExecutor):
         def submit(self, run, fold):
