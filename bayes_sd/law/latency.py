@@ -64,11 +64,11 @@ def latency(
     prefill = (limit.prefills + excess.prefills) / prompts
     alone = limit.c1_prefill + excess.c1_prefill + prefill + rounds * (limit.fixed + excess.fixed)
     return alone + load_error * (
-        under_load(limit, prompts, rounds) + bend * under_load(excess, prompts, rounds)
+        _under_load(limit, prompts, rounds) + bend * _under_load(excess, prompts, rounds)
     )
 
 
-def under_load(terms: Terms, prompts: Array, rounds: Array) -> Array:
+def _under_load(terms: Terms, prompts: Array, rounds: Array) -> Array:
     return terms.prefills * (1 - 1 / prompts) + rounds * terms.load
 
 

@@ -32,7 +32,7 @@ from bayes_sd.model.setups import Setup, typical_setups
 
 START_ERRORS = ("sweep", "sweep_c2")
 _LEAST_SD = 1e-3  # a spread of 0 fixes a value, as nearly as a sampler can
-_NUDGE = 1e-3  # of the log batch, for a slope by finite differences
+NUDGE = 1e-4  # of the log batch. The data named `_above` are that much higher, for the law's slope
 
 
 class Cell(NamedTuple):
@@ -95,7 +95,7 @@ def build_design(
     server_cell = np.minimum(
         grid([one.deployment.label for one in owners.values()], COSTS), grid(owners, COSTS)
     )
-    for name in ("excess", "excess_growth"):
+    for name in ("excess", "excess_above"):
         data[name] = data[name] * (server_cell[server] < len(cells))
     knot, fraction = bends.knot_below(tokens)
     data |= {
@@ -231,23 +231,31 @@ def _at_runs(
 ) -> dict[str, np.ndarray]:
     """The physics, the load and the measured times of the kept runs."""
     batch, budgets = screened.batch.to_numpy(), screened.token_budget.to_numpy()
-    gaps, in_flight = variability(runs.arrivals.to_numpy(), runs.burstiness.to_numpy()), batch.copy()
-    for value in np.unique(gaps):
-        in_flight[gaps == value] = in_flight_at(batch[gaps == value], value)
+    ranks = np.array([setup.deployment.prefill_ranks for setup in setups])
+    gaps = variability(runs.arrivals.to_numpy(), runs.burstiness.to_numpy()) * (ranks == 0)
     # How prompts fall into steps matters too little to wait for inferred rounds.
     rough = np.where(rounds["infers_rounds"], [one.rough_rounds for one in setups], rounds["stated_rounds"])
     # Where a shared prefix was hidden, the prefill is as long as the TTFT allows, and teaches nothing.
     prefilled = [setup.with_hits(hits) for setup, hits in zip(setups, screened.hidden_hits, strict=True)]
     is_fixed = (screened.hidden_hits > 0).to_numpy()[:, None] & (np.array(COSTS) == "c2_prompt")
-    here, above = (ideal.at(prefilled, batch * factor, rough, budgets) for factor in (1, np.exp(_NUDGE)))
-    (limit, excess), (limit_above, excess_above) = (
-        ((limit + is_fixed * excess) @ TERM_OF_COST, ~is_fixed * excess) for limit, excess in (here, above)
-    )
-    ttft = screened.ttft.to_numpy()
+
+    def at_batch(batch: np.ndarray) -> dict[str, np.ndarray]:
+        (limit, excess), in_flight = ideal.at(prefilled, batch, rough, budgets), np.zeros_like(batch)
+        for value in np.unique(gaps):
+            in_flight[gaps == value] = in_flight_at(batch[gaps == value], value)
+        in_flight *= ranks == 0
+        return {
+            "limit": (limit + is_fixed * excess) @ TERM_OF_COST,
+            "excess": ~is_fixed * excess,
+            "prompts": ideal.prompts(setups, batch),
+            "in_flight": in_flight,
+            "further_prompts": ideal.further_prompts(in_flight, gaps)
+            * (runs.arrivals != "closed").to_numpy(),
+        }
+
+    here, ttft = at_batch(batch), screened.ttft.to_numpy()
     timed = np.flatnonzero(ttft > 0)
-    ranks = np.array([setup.deployment.prefill_ranks for setup in setups])
-    in_flight, gaps = in_flight * (ranks == 0), gaps * (ranks == 0)
-    crowd = crowding(gaps, in_flight / (rough + 1), screened.prompt_cv.to_numpy())
+    crowd = crowding(gaps, here["in_flight"] / (rough + 1), screened.prompt_cv.to_numpy())
     chunks = np.array([setup.uncached for setup in setups]) / budgets * (ranks == 0)
     opening = (batch / runs.requests).fillna(USUAL_OPENING).to_numpy()
     bursting = burst_factor(opening, batch, chunks, np.array([setup.stays_in_step for setup in setups]))
@@ -256,18 +264,13 @@ def _at_runs(
         crowd = crowd._replace(neighbours=crowd.neighbours + wait)
     return {
         **rounds,
-        "limit": limit,
-        "excess": excess,
-        "limit_growth": (limit_above - limit) / _NUDGE,
-        "excess_growth": (excess_above - excess) / _NUDGE,
+        **here,
+        **{f"{name}_above": array for name, array in at_batch(batch * np.exp(NUDGE)).items()},
         "crowding": np.stack(np.broadcast_arrays(*crowd), axis=-1),
         "chunks": chunks,
         "decoded": np.array([setup.decoded for setup in setups]),
         "batch": batch,
-        "prompts": ideal.prompts(setups, batch),
-        "further_prompts": ideal.further_prompts(in_flight, gaps) * (runs.arrivals != "closed").to_numpy(),
         "prefills_apart": ranks > 0,
-        "in_flight": in_flight,
         "burst_factor": (runs.arrivals == "closed").to_numpy() * (ranks == 0) * bursting,
         "saturated": (screened.status == SATURATED).to_numpy(float),
         "decoding_only": screened.decoding.notna().to_numpy(float),

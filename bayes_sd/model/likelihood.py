@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from bayes_sd.law import bends
 from bayes_sd.law.first_token import Crowding, Delays, FirstToken, backlog, first_token
-from bayes_sd.law.latency import TERM_OF_COST, Array, Terms, latency, under_load
+from bayes_sd.law.latency import TERM_OF_COST, Array, Terms, latency
 from bayes_sd.law.rounds import expected_rounds, moments_by_k, survival_of
+from bayes_sd.model.design import NUDGE
 
 # The observed variables, with their dimensions.
 OBSERVED = {"log_latency": "run", "log_ttft": "timed_run", "acceptance": "measured_acceptance"}
@@ -40,40 +41,45 @@ class AtRuns(NamedTuple):
 
 
 def at_runs(xp: Any, variables: Named, data: Named) -> AtRuns:
-    log_slowdown, prompts = or_else(xp, variables["log_slowdown"], 0.0), data["prompts"]
+    log_slowdown = or_else(xp, variables["log_slowdown"], 0.0)
     factors, deployment = xp.exp(log_slowdown), data["run_deployment"]
     slowdown = factors[data["server_cell"]][data["run_server"]]
     wait, burst, queue, saturation = (each[deployment] for each in _columns(factors[data["delay_cell"]], 4))
-    limit, limit_growth, excess, growth = (
-        Terms(*_columns(terms, len(Terms._fields)))
-        for terms in (
-            *(data["limit"], data["limit_growth"]),
-            *((data[name] * slowdown) @ TERM_OF_COST for name in ("excess", "excess_growth")),
-        )
-    )
     moments, acceptance = acceptance_at_runs(xp, variables, data)
     rounds = data["stated_rounds"] + data["infers_rounds"] * expected_rounds(data["decoded"], *moments)
     walk = (log_slowdown[data["bend_cell"]] @ bends.WALK).ravel()
     step = walk[data["knot"] + 1] - walk[data["knot"]]
-    bend = xp.exp(walk[data["knot"]] + data["knot_fraction"] * step)
+    log_bend = walk[data["knot"]] + data["knot_fraction"] * step
 
     # A server start's errors are multiples of its deployment's noise between runs.
     noise = xp.exp(variables["log_noise"]) * data["usual_noise"]
     errors = variables["start_error"] * data["start_noise"] * noise[:, 0][data["start_deployment"]][:, None]
     level, load_error = errors[:, 0][data["run_start"]], xp.exp(errors[:, 1])[data["run_start"]]
 
-    smooth = latency(limit, excess, prompts, rounds, bend, load_error)
-    prefill = (limit.prefills + excess.prefills) / prompts
     crowd, delays = Crowding(*_columns(data["crowding"], 3)), data["usual_delays"]
-    found = backlog(xp, smooth, data["in_flight"], prefill, rounds, crowd.bunching)
-    mean = smooth + found + data["further_prompts"] * prefill
+
+    def at_batch(which: str, bend: Array) -> tuple[Array, Array, Array]:
+        """The mean latency, and the fixed time and the prefill of one prompt."""
+        limit, excess = (
+            Terms(*_columns(terms, len(Terms._fields)))
+            for terms in (data[f"limit{which}"], (data[f"excess{which}"] * slowdown) @ TERM_OF_COST)
+        )
+        prompts, in_flight, further = (
+            data[name + which] for name in ("prompts", "in_flight", "further_prompts")
+        )
+        smooth = latency(limit, excess, prompts, rounds, bend, load_error)
+        prefill = (limit.prefills + excess.prefills) / prompts
+        found = backlog(xp, smooth, in_flight, prefill, rounds, crowd.bunching)
+        return smooth + found + further * prefill, limit.c1_prefill + excess.c1_prefill, prefill
+
+    mean, c1_prefill, prefill = at_batch("", xp.exp(log_bend))
     burst = delays[1] * burst * data["burst_factor"]
     # The wait for a separate pool follows from its prefills alone, as its capacity does.
     queue = data["prefills_apart"] + (1 - data["prefills_apart"]) * delays[2] * queue
     first = first_token(
         xp,
         latency=mean,
-        c1_prefill=limit.c1_prefill + excess.c1_prefill,
+        c1_prefill=c1_prefill,
         c2_prefill=prefill,
         rounds=rounds,
         **{name: data[name] for name in ("chunks", "batch", "in_flight")},
@@ -82,9 +88,9 @@ def at_runs(xp: Any, variables: Named, data: Named) -> AtRuns:
     )
 
     # An open loop's batch contains the latency, so the change of variable from noise to latency counts.
-    rising = latency(limit_growth, growth, prompts, rounds, bend, load_error) + found
-    rising += load_error * bend * under_load(excess, prompts, rounds) * step / math.log(2)
-    slack = 1 - data["feedback"] * rising / mean
+    above, _, _ = at_batch("_above", xp.exp(log_bend + step * NUDGE / math.log(2)))
+    elasticity = (above / mean - 1) / NUDGE
+    slack = 1 - data["feedback"] * elasticity
     jacobian = (slack + xp.sqrt(slack**2 + 4 * _JACOBIAN_FLOOR**2)) / 2
 
     # A run that gives only TPOT is compared with the time that decoding takes.
@@ -99,7 +105,7 @@ def at_runs(xp: Any, variables: Named, data: Named) -> AtRuns:
         ),
         "acceptance": acceptance,
     }
-    return AtRuns(observed, xp.log(jacobian), rounds, moments, first, burst, rising / mean)
+    return AtRuns(observed, xp.log(jacobian), rounds, moments, first, burst, elasticity)
 
 
 def acceptance_at_runs(xp: Any, variables: Named, data: Named) -> tuple[tuple[Array, Array], Observed]:

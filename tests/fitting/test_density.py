@@ -75,7 +75,8 @@ def test_each_transform_goes_there_and_back(model, name):
 
 
 def test_the_likelihoods_jacobian_is_the_slope_of_the_residual_in_log_latency(model):
-    runs, draw = pd.DataFrame(RUNS), variables_at(Density(model), near_the_start(Density(model)))
+    runs, draw = pd.DataFrame(RUNS), variables_at(Density(model), near_the_start(Density(model), sd=0.5))
+    draw["start_error"][:, 1] = 3  # which acts on the other requests' prefills, and not on a request's own
 
     def residual_and_jacobian(factor):
         design = problem_of(runs.assign(latency_s=runs.latency_s * factor)).design
@@ -86,7 +87,7 @@ def test_the_likelihoods_jacobian_is_the_slope_of_the_residual_in_log_latency(mo
 
     (before, jacobian), (after, _) = residual_and_jacobian(1), residual_and_jacobian(np.exp(1e-5))
     steady = ~(runs.achieved_rps > 0).to_numpy()
-    assert jacobian[steady] == pytest.approx((after - before)[steady] / 1e-5, abs=2e-3)
+    assert jacobian[steady] == pytest.approx((after - before)[steady] / 1e-5, abs=5e-4)
     assert jacobian.min() < 0.7
 
 

@@ -1,9 +1,15 @@
 """What the hierarchy takes deployments to have in common."""
 
+from dataclasses import replace
+
 import numpy as np
+import pandas as pd
 import pytest
 
 import bayes_sd
+from bayes_sd import storage
+from bayes_sd.prediction.draws import Draws
+from bayes_sd.runs import validate_cases
 from bayes_sd.servers.versions import lineage_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayes_sd.BayesSDWarning")
@@ -46,3 +52,15 @@ def test_deployments_are_alike_as_far_as_they_share_groups():
 
 def test_a_band_is_narrow_where_the_hardwares_limit_is_most_of_the_time():
     assert log_tpot(model="Qwen3-30B-A3B").std() > 1.4 * log_tpot().std()
+
+
+def test_models_of_about_one_size_are_more_alike():
+    weak = replace(storage.load("reference"), variables={})
+    cases = pd.DataFrame({"model": list("abc"), "params_b": [0.2, 0.3, 900], "hardware": "H100", "k": 0})
+    setups = weak.setups(validate_cases(cases.assign(input_tokens=100, output_tokens=100)))
+    draws = Draws(weak, 20_000)
+    covariance = np.cov([draws.log_slowdown("c1_verify", setup.deployment) for setup in setups])
+    # The slope is in the cost's own column, and in the one that moves all costs.
+    variance = weak.priors.median("variation.size") ** 2 * (1 + weak.priors.median("looseness.all") ** 2)
+    expected = variance * np.log10(0.2 / 20) * np.log10(0.3 / 900)
+    assert covariance[0, 1] - covariance[0, 2] == pytest.approx(expected, rel=0.1)
