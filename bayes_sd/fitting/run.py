@@ -49,7 +49,7 @@ def fit_posterior(
     runs, design, start, rng = problem.runs, problem.design, problem.start, np.random.default_rng(seed)
     warn(*problem.notes)
     if progress:
-        progress("Preparing the model. The first fit on a machine also compiles it, for about half a minute")
+        progress("Preparing the model. The first fit on a machine also compiles it, for about a minute")
     # The chains have the cores, and one thread keeps BLAS's sums in one order.
     with threadpool_limits(1):
         built = pymc_model(design)
