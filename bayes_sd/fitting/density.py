@@ -132,13 +132,12 @@ def _key(values: list[Any], data: list[Any], outputs: list[Any]) -> str:
     """Of the graph before it is rewritten, which takes a third of a small fit's time."""
     places = {one: str((place, one.type)) for place, one in enumerate([*values, *data])}
     steps: list[Any] = [pm.__version__, pytensor.__version__, _OWN_SOURCE, *places.values()]
+
+    def described(one: Any) -> Any:
+        return places.get(one) or (str(one.type), np.asarray(one.data).tolist())  # or else it is a constant
+
     for node in toposort(outputs):
-        steps.append(
-            (
-                str(node.op),
-                [places.get(one) or (str(one.type), np.asarray(one.data).tolist()) for one in node.inputs],
-            )
-        )
+        steps.append((str(node.op), *map(described, node.inputs)))
         places |= {one: str((len(steps), place)) for place, one in enumerate(node.outputs)}
     return sha256(repr([*steps, *map(places.get, outputs)]).encode()).hexdigest()
 
