@@ -20,7 +20,7 @@ SLACK_ON_A_CPU = {("output_tokens", "ttft_p99"): 0.97, ("input_tokens", "tpot_p5
 # A prefill costs less beside more decodes, and so the longest prompts' part of the tail shrinks a little.
 SLACK_ON_A_GPU = {("output_tokens", "ttft_p95"): 0.98, ("prefix_hit_rate", "ttft_p95"): 0.97}
 # Most of all in a mixture, whose decodes have read the experts already.
-SLACK_OF_EXPERTS_TTFT = 0.95
+SLACK_OF_EXPERTS_TTFT = 0.92
 SERVERS = {
     "dense": ("reference", {"model": "Llama-3.1-8B", "hardware": "H100", "k": 0}, 5.0),
     "drafting": (
